@@ -1,0 +1,211 @@
+"""`Bus`: what an application holds. Each blocking call has an `a`-prefixed asyncio twin."""
+
+import asyncio
+import os
+import sys
+import weakref
+from collections.abc import AsyncIterable, Iterable, Mapping
+from concurrent.futures import Future
+from functools import cached_property
+from traceback import walk_stack
+from types import TracebackType
+from typing import Any, Self, TypeVar, Unpack
+
+from messenger import admin
+from messenger.application import Application
+from messenger.bulk import Bulk
+from messenger.dispatcher import Dispatcher
+from messenger.envelope import DispatchOptions, Envelope, SendOptions, wrap
+from messenger.errors import ConfigurationError, suggest
+from messenger.failed import FailedMessages
+from messenger.link import Link
+from messenger.loops import acall_io, call_io
+from messenger.message import is_message_class
+from messenger.schema import validate
+from messenger.settings.loader import Origin, find_file, load_file
+from messenger.settings.models import Settings
+from messenger.stamps import Stamp
+from messenger.worker.limits import Summary, WorkerOptions
+from messenger.worker.worker import Worker
+
+M = TypeVar("M")
+
+
+class Bus:
+    """Dispatches messages. One bus serves any thread, any event loop and any forked child."""
+
+    name: str
+    application: Application
+    _buses: dict[str, "Bus"]
+
+    def __init__(
+        self,
+        handlers: Iterable[Any] = (),
+        *,
+        providers: Iterable[Any] = (),
+        middleware: Iterable[Any] = (),
+        transports: Mapping[str, Any] | None = None,
+        routing: Mapping[Any, str | Iterable[str]] | None = None,
+        **settings: Any,
+    ) -> None:
+        """Takes the keys of the YAML file, where objects may stand for their import paths."""
+        sources = [handlers] if isinstance(handlers, str) else handlers
+        settings |= {
+            "handlers": [*sources, *providers],
+            "middleware": list(middleware),
+            "transports": transports,
+            "routing": routing,
+        }
+        origin = Origin()
+        with origin.at():
+            validated = validate(Settings, settings, origin.dialect)
+        self._wire(validated, origin)
+
+    @classmethod
+    def from_yaml(
+        cls, path: str | os.PathLike[str] | None = None, *, bus: str | None = None
+    ) -> Self:
+        """Read the settings. It connects on first use.
+
+        With no path: `MESSENGER_CONFIG`, else `config/messenger.yaml`, else `messenger.yaml`.
+        """
+        default = cls.__new__(cls)
+        default._wire(*load_file(find_file(path)))
+        return default if bus is None else default.named(bus)
+
+    def named(self, name: str) -> Self:
+        """Another of the `buses`. They share their transports and connections."""
+        if name not in self.application.buses:
+            raise ConfigurationError(
+                f"There is no bus {name!r}. {suggest(name, self.application.buses)}"
+            )
+        return self._buses[name]  # type: ignore[return-value]
+
+    def check(self) -> None:
+        """Import the handlers and check the routing now, if that has had to wait for first use."""
+        _ = self._dispatcher
+
+    def dispatch(self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
+        """Send the message along its route and wait for the broker to confirm it.
+
+        With no route it is handled here and now. Options: `delay` or `at`, `transport`, `queue`,
+        `routing_key`, `stamps`, `id`, and `when=False` to do nothing.
+        """
+        return self._dispatcher.dispatch(wrap(message, **options))
+
+    async def adispatch(self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
+        return await self._dispatcher.start(wrap(message, **options))
+
+    def dispatch_many(self, messages: Iterable[object], **options: Unpack[SendOptions]) -> int:
+        """Stream the messages out and say how many there were, or raise `DispatchManyError`."""
+        return Bulk(self._dispatcher, **options).run(iter(_plural(messages)))
+
+    async def adispatch_many(
+        self, messages: Iterable[object] | AsyncIterable[object], **options: Unpack[SendOptions]
+    ) -> int:
+        stream = aiter(messages) if isinstance(messages, AsyncIterable) else iter(_plural(messages))
+        return await Bulk(self._dispatcher, **options).arun(stream)
+
+    def handle(self, message: object, *, stamps: Iterable[Stamp] = ()) -> Any:
+        """Run the handlers now, whatever the routing, and return the first one's result."""
+        return self.dispatch(message, transport=(), stamps=stamps).result
+
+    async def ahandle(self, message: object, *, stamps: Iterable[Stamp] = ()) -> Any:
+        return (await self.adispatch(message, transport=(), stamps=stamps)).result
+
+    def worker(self, *transports: str, **options: Unpack[WorkerOptions]) -> Worker:
+        """A worker to `run` and `stop`. With no transports: all but the failure transports."""
+        return self.application.worker(transports, options)
+
+    def consume(self, *transports: str, **options: Unpack[WorkerOptions]) -> Summary:
+        """What `messenger consume` does, in this process."""
+        return self.worker(*transports, **options).run()
+
+    async def aconsume(self, *transports: str, **options: Unpack[WorkerOptions]) -> Summary:
+        return await self.worker(*transports, **options).arun()
+
+    @property
+    def failed(self) -> FailedMessages:
+        """The parked messages, to `show`, `retry` or `remove`."""
+        return FailedMessages(self.application.links, self.application.failure_transports)
+
+    def setup(self, *transports: str) -> None:
+        """Create the queues, exchanges and tables, even under `auto_setup: false`."""
+        call_io(admin.set_up(self.application.links_named(transports)))
+
+    async def asetup(self, *transports: str) -> None:
+        await acall_io(admin.set_up(self.application.links_named(transports)))
+
+    def stats(self, *transports: str) -> dict[str, admin.Stats]:
+        app = self.application
+        return call_io(admin.count(app.links_named(transports), app.failure_transports))
+
+    async def astats(self, *transports: str) -> dict[str, admin.Stats]:
+        app = self.application
+        return await acall_io(admin.count(app.links_named(transports), app.failure_transports))
+
+    def purge(self, *transports: str) -> dict[str, int]:
+        """Delete the waiting messages, and say how many. Parked ones stay."""
+        return call_io(admin.purge(self.application.links_named(transports, with_failures=False)))
+
+    async def apurge(self, *transports: str) -> dict[str, int]:
+        links = self.application.links_named(transports, with_failures=False)
+        return await acall_io(admin.purge(links))
+
+    def close(self) -> None:
+        """Disconnect. Nothing is lost without it, and a later call connects again."""
+        for closing in _start_closing(self.application.links.values()):
+            closing.result()
+
+    async def aclose(self) -> None:
+        for closing in _start_closing(self.application.links.values()):
+            await asyncio.wrap_future(closing)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, *_: type[BaseException] | BaseException | TracebackType | None
+    ) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Bus {self.name!r}, transports: {list(self.application.dsns)}>"
+
+    @cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return self.application.code.dispatchers[self.name]
+
+    def _wire(self, settings: Settings, origin: Origin) -> None:
+        buses: dict[str, Bus] = {}
+        application = Application(settings, origin, given=lambda name: {Bus: buses[name]})
+        for name in application.buses:
+            bus = self if name == application.default_bus else object.__new__(type(self))
+            bus.name, bus.application, bus._buses = name, application, buses
+            buses[name] = bus
+        weakref.finalize(
+            application, _start_closing, list(application.links.values())
+        ).atexit = False
+        # While a module is being imported, the handlers may be waiting to import this very bus.
+        if not _is_importing():
+            self.check()
+
+
+def _start_closing(links: Iterable[Link]) -> list[Future[None]]:
+    return [closing for link in links if (closing := link.start_closing())]
+
+
+def _is_importing() -> bool:
+    frames = walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame, _ in frames)
+
+
+def _plural(messages: Iterable[object]) -> Iterable[object]:
+    # A pydantic model iterates over its fields, which would make a baffling error.
+    return [messages] if is_message_class(type(messages)) else messages

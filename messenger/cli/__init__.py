@@ -1,0 +1,38 @@
+"""The `messenger` command."""
+
+import logging
+import sys
+
+import typer
+
+from messenger.cli import admin, consume, debug, dispatch, failed, init
+from messenger.cli.common import print_error
+from messenger.errors import MessengerError
+
+app = typer.Typer(
+    help="Typed messages, routed by YAML, retried and never lost.",
+    no_args_is_help=True,
+    add_completion=False,
+    # These would print local variables, the DSN among them.
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(init.init)
+app.command()(consume.consume)
+app.command()(dispatch.dispatch)
+app.add_typer(failed.app, name="failed")
+app.command()(admin.stats)
+app.command()(admin.setup)
+app.command()(admin.purge)
+app.command()(debug.debug)
+
+
+def main() -> None:
+    for library in ("aiormq", "aio_pika", "amqp"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    try:
+        app(prog_name="messenger")
+    except MessengerError as error:
+        print_error(" ".join([str(error), *getattr(error, "__notes__", ())]))
+        sys.exit(1)

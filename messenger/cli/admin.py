@@ -1,0 +1,70 @@
+"""`messenger stats | setup | purge`."""
+
+from dataclasses import asdict, astuple
+from typing import Annotated
+
+import typer
+
+from messenger.bus import Bus
+from messenger.cli.common import (
+    AsJson,
+    Config,
+    Force,
+    Transports,
+    confirm,
+    counted,
+    print_json,
+    print_note,
+    print_table,
+)
+from messenger.errors import MessengerError
+
+
+def stats(transports: Transports = None, as_json: AsJson = False, config: Config = None) -> None:
+    """Count each transport's messages. A dash is what its broker cannot tell."""
+    with Bus.from_yaml(config) as bus:
+        found = bus.stats(*(transports or ()))
+    if as_json:
+        print_json({name: asdict(counts) for name, counts in found.items()})
+        return
+    print_table(
+        ("TRANSPORT", "READY", "DELAYED", "IN FLIGHT", "FAILED"),
+        (
+            (name, *("-" if count is None else f"{count:,}" for count in astuple(counts)))
+            for name, counts in found.items()
+        ),
+    )
+
+
+def setup(transports: Transports = None, config: Config = None) -> None:
+    """Create the queues, exchanges and tables. Safe to repeat."""
+    with Bus.from_yaml(config) as bus:
+        for link in bus.application.links_named(transports or ()):
+            bus.setup(link.name)
+            print(f"Set up {link.name} on {bus.application.dsns[link.name]}")
+
+
+def purge(
+    transports: Transports = None,
+    every: Annotated[bool, typer.Option("--all", help="All but the failure transports.")] = False,
+    force: Force = False,
+    as_json: AsJson = False,
+    config: Config = None,
+) -> None:
+    """Delete the waiting messages for good. Parked ones stay."""
+    if not (transports or every or force):
+        raise MessengerError("Say which: name the transports to purge, or give --all.")
+    with Bus.from_yaml(config) as bus:
+        names = [
+            link.name for link in bus.application.links_named(transports or (), with_failures=False)
+        ]
+        confirm(f"Delete all the waiting messages of {', '.join(names)} for good?", force)
+        purged = bus.purge(*names)
+        keeping_delays = [name for name, left in bus.stats(*names).items() if left.delayed is None]
+    if as_json:
+        print_json(purged)
+    else:
+        for name, count in purged.items():
+            print(f"Purged {counted(count)} from {name}.")
+    if keeping_delays:
+        print_note(f"Any delayed messages of {', '.join(keeping_delays)} will still arrive.")

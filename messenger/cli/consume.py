@@ -1,0 +1,98 @@
+"""`messenger consume`."""
+
+import io
+import logging
+import sys
+from enum import StrEnum
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from messenger.bus import Bus
+from messenger.cli.common import Config, Transports, parsed
+from messenger.units import parse_duration, parse_size
+from messenger.worker.limits import DEFAULT_CONCURRENCY
+from messenger.worker.log import JsonFormatter, TextFormatter
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def consume(
+    transports: Transports = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="Messages handled at once. 1 keeps a queue's order.")
+    ] = DEFAULT_CONCURRENCY,
+    queues: Annotated[
+        list[str] | None,
+        typer.Option(metavar="QUEUE", help="Only these queues, in this order: a,b or repeated."),
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-l", min=1, help="Stop after this many deliveries.")
+    ] = None,
+    time_limit: Annotated[
+        str | None,
+        typer.Option(
+            "--time-limit", "-t", metavar="TIME", help="Stop after this long: 90, 5m, 1h."
+        ),
+    ] = None,
+    memory_limit: Annotated[
+        str | None,
+        typer.Option("--memory-limit", "-m", metavar="SIZE", help="Stop above this size: 128M."),
+    ] = None,
+    failure_limit: Annotated[
+        int | None,
+        typer.Option("--failure-limit", "-f", min=1, help="Stop after this many failed attempts."),
+    ] = None,
+    stop_when_empty: Annotated[
+        bool,
+        typer.Option(
+            "--stop-when-empty",
+            help="Stop when nothing is ready, running, or due for a retry within 10s.",
+        ),
+    ] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", "-q", help="Log only retries, failures and outages.")
+    ] = False,
+    log_format: Annotated[LogFormat, typer.Option(help="One line an outcome.")] = LogFormat.TEXT,
+    as_json: Annotated[bool, typer.Option("--json", help="Short for --log-format json.")] = False,
+    config: Config = None,
+) -> None:
+    """Handle messages from the transports, earlier ones first.
+
+    With none named: all but the failure transports. SIGTERM or Ctrl-C lets running handlers
+    finish; a second one exits at once.
+    """
+    seconds = parsed("--time-limit", partial(parse_duration, bare_unit=1), time_limit)
+    size = parsed("--memory-limit", parse_size, memory_limit)
+    with Bus.from_yaml(config) as bus:
+        worker = bus.worker(
+            *(transports or ()),
+            concurrency=concurrency,
+            queues=[name.strip() for names in queues or () for name in names.split(",")],
+            limit=limit,
+            time_limit=seconds,
+            memory_limit=size,
+            failure_limit=failure_limit,
+            stop_when_empty=stop_when_empty,
+        )
+        _configure_logging(quiet, as_json or log_format is LogFormat.JSON)
+        worker.run()
+
+
+def _configure_logging(quiet: bool, as_json: bool) -> None:
+    """Our lines, and the handlers' own unless the application has set up logging itself."""
+    stream = logging.StreamHandler(sys.stderr)
+    stream.setFormatter(JsonFormatter() if as_json else TextFormatter())
+    level = logging.WARNING if quiet else logging.INFO
+    logging.basicConfig(level=level, handlers=[stream])
+    ours = logging.getLogger("messenger")
+    ours.setLevel(level)
+    if as_json and stream not in logging.root.handlers:
+        ours.addHandler(stream)
+        ours.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # What a handler prints shows up in a pipe too.

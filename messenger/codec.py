@@ -1,0 +1,131 @@
+"""Turning an envelope into a JSON body with headers, and back."""
+
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from messenger import headers as wire
+from messenger.envelope import Envelope
+from messenger.errors import InvalidMessage, MessageTooLarge, UndecodableMessage, describe
+from messenger.message import wire_name
+from messenger.schema import summarize
+from messenger.stamps import HeadersStamp, LocalStamp, Stamp, UnknownStamp, travelling_stamp_class
+from messenger.transport import Headers
+
+_MASK = b'"**********"'
+_MAX_HEADER_NAME_BYTES = 128
+
+
+class Codec:
+    """Reads and writes the JSON of one class."""
+
+    def __init__(self, data_class: type) -> None:
+        self.name = wire_name(data_class)
+        try:
+            adapter: TypeAdapter[Any] = TypeAdapter(data_class)
+            adapter.rebuild()
+        except (PydanticUserError, NameError) as error:
+            problem = str(error).splitlines()[0]
+            raise InvalidMessage(f"{self.name} cannot be written as JSON: {problem}") from None
+        self._validator = adapter.validator
+        self._serializer = adapter.serializer
+
+    def dump(self, message: object) -> bytes:
+        """The JSON, proved readable: a dataclass or `model_copy` has had no validation yet."""
+        try:
+            body = self._serializer.to_json(message, by_alias=True, round_trip=True, warnings=False)
+            if _MASK in body:
+                body = self._dump_with_secrets(message)
+            self.load(body)
+        except ValidationError as invalid:
+            raise InvalidMessage(f"This {self.name} is invalid: {summarize(invalid)}") from None
+        except PydanticSerializationError as error:
+            raise InvalidMessage(f"This {self.name} cannot be written as JSON: {error}") from None
+        return body
+
+    def load(self, body: bytes | str) -> Any:
+        return self._validator.validate_json(body, by_alias=True, by_name=True)
+
+    def _dump_with_secrets(self, message: object) -> bytes:
+        """Pydantic masks a `SecretStr` in JSON, which would hand the worker the mask."""
+        plain, masked = (
+            self._serializer.to_python(
+                message, mode=mode, by_alias=True, round_trip=True, warnings=False
+            )
+            for mode in ("python", "json")
+        )
+        return to_json(_unmask(plain, masked))
+
+
+def _unmask(plain: Any, masked: Any) -> Any:
+    if hasattr(plain, "get_secret_value"):
+        return plain.get_secret_value()
+    if isinstance(plain, dict) and isinstance(masked, dict) and len(plain) == len(masked):
+        return dict(zip(masked, map(_unmask, plain.values(), masked.values()), strict=True))
+    if isinstance(masked, list) and hasattr(plain, "__len__") and len(plain) == len(masked):
+        return list(map(_unmask, plain, masked))
+    return masked
+
+
+@lru_cache(maxsize=4096)
+def codec_for(data_class: type) -> Codec:
+    return Codec(data_class)
+
+
+def encode(envelope: Envelope[Any], bus: str | None) -> tuple[bytes, Headers]:
+    codec = codec_for(envelope.message.__class__)
+    body = codec.dump(envelope.message)
+    headers: Headers = {wire.TYPE: codec.name}
+    if not envelope.stamps and bus is None:
+        return body, headers
+    for stamp in envelope.all(HeadersStamp):
+        headers |= _checked(stamp.headers)
+    stamps = tuple(_dump_stamp(s) for s in envelope.stamps if not isinstance(s, LocalStamp))
+    if stamps or bus is not None:
+        headers |= wire.with_state({}, wire.FRESH.but(stamps=stamps, bus=bus))
+    if (size := wire.size(headers)) > (limit := wire.MAX_BYTES - wire.FAILURE_RESERVE):
+        raise MessageTooLarge(
+            f"The stamps and headers of this {codec.name} take {size:,} bytes, and the limit is "
+            f"{limit:,}. Put large data in the message itself."
+        )
+    return body, headers
+
+
+def decode_message(message_class: type, body: bytes) -> Any:
+    codec = codec_for(message_class)
+    try:
+        return codec.load(body)
+    except ValidationError as invalid:
+        problem = summarize(invalid)
+    except Exception as error:  # Raised by one of the class's own validators.
+        problem = describe(error)
+    raise UndecodableMessage(f"The body is not a valid {codec.name}: {problem}")
+
+
+def decode_stamps(state: wire.State) -> tuple[Stamp, ...]:
+    return tuple(
+        decode_message(stamp_class, to_json(data))
+        if (stamp_class := travelling_stamp_class(name))
+        else UnknownStamp(name=name, data=data)
+        for name, data in state.stamps
+    )
+
+
+def _dump_stamp(stamp: Stamp) -> tuple[str, dict[str, Any]]:
+    if isinstance(stamp, UnknownStamp):
+        return stamp.name, stamp.data
+    codec = codec_for(type(stamp))
+    return codec.name, from_json(codec.dump(stamp))
+
+
+def _checked(headers: Headers) -> Headers:
+    for name, value in headers.items():
+        if name == wire.TYPE or name.startswith(wire.STATE):
+            raise InvalidMessage(f"The header {name!r} is Messenger's own. Choose another name.")
+        if not 0 < len(name.encode()) <= _MAX_HEADER_NAME_BYTES:
+            raise InvalidMessage(f"A header's name takes 1 to {_MAX_HEADER_NAME_BYTES} bytes.")
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise InvalidMessage(f"The header {name!r} does not fit in 64 bits. Send it as text.")
+    return headers

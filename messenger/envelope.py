@@ -1,0 +1,162 @@
+"""The envelope: a message with its id and stamps, as middleware and callers see it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from enum import StrEnum
+from os import urandom
+from time import time_ns
+from typing import Any, Generic, TypedDict, TypeVar
+
+from messenger.errors import InvalidMessage, RoutingError
+from messenger.message import is_message_class
+from messenger.stamps import (
+    DelayStamp,
+    HandledStamp,
+    QueueStamp,
+    ReceivedStamp,
+    RoutingKeyStamp,
+    Stamp,
+    TransportStamp,
+)
+from messenger.units import to_seconds
+
+M = TypeVar("M")
+M_co = TypeVar("M_co", covariant=True)
+S = TypeVar("S", bound=Stamp)
+
+MAX_ID_BYTES = 255
+
+
+class Status(StrEnum):
+    PENDING = "pending"
+    """On its way through the middleware, or waiting for its parent's handler to succeed."""
+    SENT = "sent"
+    """Every transport on its route has confirmed it."""
+    HANDLED = "handled"
+    """Its handlers ran in this process."""
+    SKIPPED = "skipped"
+    """`when=False`, a middleware or `Discard` stopped it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope(Generic[M_co]):
+    message: M_co
+    id: str
+    stamps: tuple[Stamp, ...] = ()
+    status: Status = Status.PENDING
+    attempt: int = 1
+
+    @property
+    def received(self) -> bool:
+        """True in a worker, false at dispatch."""
+        return self.last(ReceivedStamp) is not None
+
+    @property
+    def result(self) -> Any:
+        """What the first handler returned, if the message was handled in this process."""
+        return next((stamp.result for stamp in self.all(HandledStamp)), None)
+
+    def last(self, kind: type[S]) -> S | None:
+        """The newest stamp of this class."""
+        for stamp in reversed(self.stamps):
+            # Not isinstance(): on a pydantic class a miss goes through the slow ABC machinery.
+            if kind in type(stamp).__mro__:
+                return stamp  # type: ignore[return-value]
+        return None
+
+    def all(self, kind: type[S]) -> list[S]:
+        """Every stamp of this class, oldest first."""
+        return [stamp for stamp in self.stamps if isinstance(stamp, kind)]
+
+    def with_stamps(self, *stamps: Stamp) -> "Envelope[M_co]":
+        return self.with_status(self.status, _checked(stamps))
+
+    def without(self, kind: type[Stamp]) -> "Envelope[M_co]":
+        return replace(self, stamps=tuple(s for s in self.stamps if not isinstance(s, kind)))
+
+    def with_message(self, message: M) -> "Envelope[M]":
+        return Envelope(message, self.id, self.stamps, self.status, self.attempt)
+
+    def with_status(self, status: Status, stamps: tuple[Stamp, ...] = ()) -> "Envelope[M_co]":
+        return Envelope(self.message, self.id, self.stamps + stamps, status, self.attempt)
+
+
+class SendOptions(TypedDict, total=False):
+    """Where and when a message goes."""
+
+    delay: float | timedelta | None
+    at: datetime | None
+    transport: str | Iterable[str] | None
+    queue: str | None
+    routing_key: str | None
+    stamps: Iterable[Stamp]
+
+
+class DispatchOptions(SendOptions, total=False):
+    when: bool
+    id: str | None
+
+
+def new_id() -> str:
+    """Unique, and sorted by the millisecond it was made in."""
+    return f"{time_ns() // 1_000_000:012x}{urandom(10).hex()}"
+
+
+def wrap(
+    message: M,
+    *,
+    delay: float | timedelta | None = None,
+    at: datetime | None = None,
+    transport: str | Iterable[str] | None = None,
+    queue: str | None = None,
+    routing_key: str | None = None,
+    stamps: Iterable[Stamp] = (),
+    when: bool = True,
+    id: str | None = None,
+) -> Envelope[M]:
+    """Put a message in an envelope, with the options of `dispatch` as its stamps."""
+    if not is_message_class(type(message)):
+        hint = "an instance of it" if is_message_class(message) else "a Message or a dataclass"
+        what = f"The class {message.__name__}" if isinstance(message, type) else _kind(message)
+        raise InvalidMessage(f"{what} is not a message. Dispatch {hint}.")
+    if type(message) is Envelope:
+        raise InvalidMessage("Dispatch envelope.message, with stamps= and id= if you need them.")
+    if id is not None and not (isinstance(id, str) and 0 < len(id.encode()) <= MAX_ID_BYTES):
+        raise InvalidMessage(f"A message id is a string of 1 to {MAX_ID_BYTES} bytes.")
+    all_stamps = _checked(stamps) if stamps else ()
+    if (delay is not None or at is not None) and (seconds := _seconds_to_wait(delay, at)):
+        all_stamps += (DelayStamp(seconds=seconds),)
+    if transport is not None:
+        names = (transport,) if isinstance(transport, str) else tuple(transport)
+        all_stamps += (TransportStamp(names=names),)
+    if queue is not None:
+        all_stamps += (QueueStamp(name=queue),)
+    if routing_key is not None:
+        all_stamps += (RoutingKeyStamp(key=routing_key),)
+    return Envelope(message, id or new_id(), all_stamps, Status.PENDING if when else Status.SKIPPED)
+
+
+def _seconds_to_wait(delay: float | timedelta | None, at: datetime | None) -> float:
+    if at is not None:
+        if delay is not None:
+            raise RoutingError("Give delay= or at=, not both.")
+        if not isinstance(at, datetime) or at.utcoffset() is None:
+            raise RoutingError("at= needs a datetime with a time zone, like datetime.now(UTC).")
+        delay = max(at - datetime.now(UTC), timedelta(0))
+    try:
+        return to_seconds(delay or 0)
+    except ValueError as error:
+        raise RoutingError(f"Cannot delay the message: {error}.") from None
+
+
+def _checked(stamps: Iterable[Stamp]) -> tuple[Stamp, ...]:
+    checked = (stamps,) if isinstance(stamps, Stamp) else tuple(stamps)
+    for stamp in checked:
+        if not isinstance(stamp, Stamp):
+            raise InvalidMessage(f"{_kind(stamp)} is not a stamp. Subclass messenger.Stamp.")
+    return checked
+
+
+def _kind(value: object) -> str:
+    return f"A value of type {type(value).__name__}"

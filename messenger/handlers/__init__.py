@@ -1,0 +1,1 @@
+"""Finding handlers, filling their parameters and running them."""

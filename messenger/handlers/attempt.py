@@ -1,0 +1,101 @@
+"""One run of a message's handlers, and how it went for each."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from messenger.envelope import Envelope, Status
+from messenger.errors import HandlerFailed
+from messenger.handlers.handler import Handler, Success
+from messenger.handlers.injection import Values
+from messenger.handlers.signals import Discard
+from messenger.loops import Offload
+from messenger.stamps import HandledStamp
+from messenger.threads import Answer, unwrap
+
+
+class Attempt:
+    __slots__ = ("discarded", "errors", "in_worker", "offload", "raised", "skip", "successes")
+
+    def __init__(
+        self, offload: Offload, *, in_worker: bool = False, skip: frozenset[str] = frozenset()
+    ) -> None:
+        self.offload = offload
+        self.in_worker = in_worker
+        self.skip = skip
+        self.successes: dict[Handler, Success] = {}
+        self.discarded = False
+        # The key None stands for a failure outside any handler, such as a bus's middleware.
+        self.errors: dict[Handler | None, BaseException] = {}
+        self.raised: BaseException | None = None
+
+    async def run(
+        self, handlers: Sequence[Handler], envelope: Envelope[Any], given: Values
+    ) -> None:
+        """Run each handler that has yet to succeed, whatever the others raise."""
+        self.errors.clear()
+        # A worker gives each message a task, which is fresh enough for a lone handler.
+        shares_context = len(handlers) > 1 or not self.in_worker
+        for handler in handlers:
+            if handler.digest in self.skip or handler in self.successes:
+                continue
+            call = handler.run(envelope, given, self.offload)
+            try:
+                if shares_context and handler.needs_loop:
+                    self.successes[handler] = unwrap(await asyncio.create_task(_answer(call)))
+                else:
+                    self.successes[handler] = await call
+            except Discard:
+                self.discarded = True
+            except BaseException as error:
+                self.note(handler, error)
+
+    def note(self, handler: Handler | None, error: BaseException) -> None:
+        """A worker outlives whatever a handler raises. A caller keeps its Ctrl-C and cancel."""
+        if not (self.in_worker or isinstance(error, Exception)):
+            raise error
+        self.errors[handler] = error
+
+    def raise_errors(self) -> None:
+        """A lone failure is raised as itself, several as `HandlerFailed`."""
+        if len(set(map(id, self.errors.values()))) > 1:
+            self.raised = HandlerFailed({h.name: e for h, e in self.errors.items() if h})
+        else:
+            self.raised = next(iter(self.errors.values()), None)
+        if self.raised is not None:
+            raise self.raised
+
+    def note_from_middleware(self, error: BaseException, handlers: Sequence[Handler]) -> None:
+        """Take in what came out of the bus's stack, which may not be what the handlers raised."""
+        if error is self.raised:
+            return
+        if isinstance(error, Discard):
+            self.discarded = True
+            self.errors.clear()
+            return
+        blamed = list(self.errors)
+        if not blamed:
+            # The stack failed by itself, perhaps at a commit: no handler's work can be trusted.
+            self.successes.clear()
+            blamed = [handler for handler in handlers if handler.digest not in self.skip]
+        for handler in blamed or [None]:
+            self.note(handler, error)
+
+    @property
+    def was_dropped(self) -> bool:
+        return self.discarded and not self.successes
+
+    def stamped(self, envelope: Envelope[Any]) -> Envelope[Any]:
+        stamps = tuple(
+            HandledStamp(handler=handler.name, result=success.result)
+            for handler, success in self.successes.items()
+        )
+        return envelope.with_status(Status.SKIPPED if self.was_dropped else Status.HANDLED, stamps)
+
+
+async def _answer(call: Any) -> Answer:
+    """Keeps `SystemExit` inside its task; let out, it would stop the whole loop."""
+    try:
+        return await call, None
+    except BaseException as error:
+        return None, error

@@ -1,0 +1,132 @@
+"""`@handler` and `@provider`. They only mark a function; a bus finds the marks later."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+from messenger.errors import ConfigurationError
+from messenger.retry import RetryService, RetryStrategy
+from messenger.schema import validate
+from messenger.units import to_seconds
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_HANDLER_MARK = "__messenger_handler__"
+_PROVIDER_MARK = "__messenger_provider__"
+
+
+@dataclass(frozen=True)
+class HandlerOptions:
+    name: str | None
+    priority: int
+    from_transport: str | None
+    bus: str | None
+    middleware: tuple[Any, ...]
+    retry: RetryStrategy | None
+    timeout: float | None
+    on_failure: Callable[..., Any] | None
+
+
+@overload
+def handler(function: F, /) -> F: ...
+@overload
+def handler(
+    *,
+    name: str | None = None,
+    priority: int = 0,
+    from_transport: str | None = None,
+    bus: str | None = None,
+    middleware: Iterable[Any] = (),
+    retry: RetryStrategy | RetryService | Mapping[str, Any] | int | None = None,
+    timeout: float | timedelta | None = None,
+    on_failure: Callable[..., Any] | None = None,
+) -> Callable[[F], F]: ...
+def handler(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    priority: int = 0,
+    from_transport: str | None = None,
+    bus: str | None = None,
+    middleware: Iterable[Any] = (),
+    retry: RetryStrategy | RetryService | Mapping[str, Any] | int | None = None,
+    timeout: float | timedelta | None = None,
+    on_failure: Callable[..., Any] | None = None,
+) -> F | Callable[[F], F]:
+    """Mark a function or method as the handler of the messages that its first parameter names.
+
+    name: what a retry remembers it by; by default its import path.
+    priority: the higher runs first, among the handlers of one message.
+    from_transport: in a worker, take messages from this transport only.
+    bus: take messages from this bus only.
+    middleware: middleware and context managers to run around this handler alone.
+    retry: replaces the transport's strategy; a number is `max_retries`.
+    timeout: cancel an `async def` handler after this long, which fails the attempt.
+    on_failure: called with `(message, error)` once, after the last attempt.
+    """
+    options = HandlerOptions(
+        name=name,
+        priority=priority,
+        from_transport=from_transport,
+        bus=bus,
+        middleware=tuple(middleware),
+        retry=_as_strategy(retry),
+        timeout=None if timeout is None else to_seconds(timeout),
+        on_failure=on_failure,
+    )
+
+    def mark(target: F) -> F:
+        if not callable(_plain(target)) or hasattr(target, "model_fields"):
+            raise ConfigurationError(
+                "@handler takes keyword arguments only. "
+                "It learns the message from the annotation of the first parameter."
+            )
+        setattr(_plain(target), _HANDLER_MARK, options)
+        return target
+
+    return mark if function is None else mark(function)
+
+
+def provider(function: F) -> F:
+    """Mark a function as the source of the type that it returns or yields.
+
+    It is called once for each handler call that needs that type. A generator is resumed, or has
+    the handler's error thrown into it, when the handler ends.
+    """
+    setattr(function, _PROVIDER_MARK, True)
+    return function
+
+
+def handler_options(candidate: object) -> HandlerOptions | None:
+    options: HandlerOptions | None = _marks(candidate).get(_HANDLER_MARK)
+    return options
+
+
+def is_provider(candidate: object) -> bool:
+    return _PROVIDER_MARK in _marks(candidate)
+
+
+def _marks(candidate: object) -> Mapping[str, Any]:
+    # Not getattr(): modules are full of lazy proxies that wake up, or raise, when asked.
+    plain = _plain(candidate)
+    try:
+        marks: Mapping[str, Any] = object.__getattribute__(plain, "__dict__")
+    except Exception:
+        return {}
+    return marks
+
+
+def _plain(target: Any) -> Any:
+    return target.__func__ if type(target) in (staticmethod, classmethod, MethodType) else target
+
+
+def _as_strategy(retry: object) -> RetryStrategy | None:
+    if retry is None or isinstance(retry, RetryStrategy):
+        return retry
+    if isinstance(retry, int):
+        retry = {"max_retries": retry}
+    settings = retry if isinstance(retry, Mapping) else {"service": retry}
+    return validate(RetryStrategy, settings, "python", ("retry",))

@@ -1,0 +1,59 @@
+"""What a message is, and what it is called on the wire."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+# Under pydantic's defaults, binary data would fail to serialize and NaN would arrive as null.
+LOSSLESS_JSON = ConfigDict(
+    ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="strings"
+)
+
+
+class Message(BaseModel):
+    """A frozen pydantic model whose unknown fields are ignored.
+
+    `class OrderPlaced(Message, name="shop.order_placed", aliases=["shop.order"])` sets the name
+    on the wire, by default the import path, and earlier names that are still understood.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="ignore") | LOSSLESS_JSON
+
+    def __init_subclass__(
+        cls, *, name: str | None = None, aliases: Iterable[str] = (), **kwargs: Any
+    ) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.__wire_name__ = name  # type: ignore[attr-defined]
+        cls.__wire_aliases__ = (  # type: ignore[attr-defined]
+            (aliases,) if isinstance(aliases, str) else tuple(aliases)
+        )
+
+
+def is_message_class(candidate: object) -> bool:
+    return isinstance(candidate, type) and (
+        issubclass(candidate, BaseModel) or is_dataclass(candidate)
+    )
+
+
+def wire_name(message_class: type) -> str:
+    return vars(message_class).get("__wire_name__") or import_path(message_class)
+
+
+def wire_aliases(message_class: type) -> tuple[str, ...]:
+    return tuple(vars(message_class).get("__wire_aliases__", ()))
+
+
+def import_path(thing: Any) -> str:
+    """The dotted path of a class or function, as another process would import it."""
+    module = thing.__module__
+    if module == "__main__":
+        script = sys.modules[module]
+        if script.__spec__:
+            module = script.__spec__.name
+        elif file := getattr(script, "__file__", None):
+            module = Path(file).stem
+    return f"{module}.{thing.__qualname__}"

@@ -1,0 +1,68 @@
+"""Middleware: its one shape, and composing a stack of it once."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from messenger.envelope import Envelope
+from messenger.errors import ConfigurationError
+from messenger.message import import_path
+
+CallNext = Callable[[Envelope[Any]], Awaitable[Envelope[Any]]]
+Middleware = Callable[[Envelope[Any], CallNext], Awaitable[Envelope[Any]]]
+
+
+def compose(stack: Sequence[Middleware], innermost: CallNext) -> CallNext:
+    """The first in the stack sees the envelope first and the result last."""
+    call_next = innermost
+    for middleware in reversed(stack):
+        call_next = _bind(middleware, call_next)
+    return call_next
+
+
+def _bind(middleware: Middleware, call_next: CallNext) -> CallNext:
+    return lambda envelope: middleware(envelope, call_next)
+
+
+def is_async(function: object) -> bool:
+    """True for `async def`, also behind a decorator, a partial or a `__call__`."""
+    if isinstance(function, type) or not callable(function):
+        return False
+    candidates = (function, inspect.unwrap(function), type(function).__call__)
+    return any(map(inspect.iscoroutinefunction, candidates))
+
+
+def as_middleware(candidate: Any) -> Middleware:
+    """A function or object of the middleware shape, or a class that builds one with no argument."""
+    if isinstance(candidate, type) and inspect.iscoroutinefunction(candidate.__call__):
+        candidate = build(candidate)
+    if not is_async(candidate) or not accepts(candidate, 2):
+        raise ConfigurationError(
+            f"{name_of(candidate)} is not a middleware. Write it as "
+            "`async def middleware(envelope, call_next)` and return `await call_next(envelope)`"
+        )
+    middleware: Middleware = candidate
+    return middleware
+
+
+def build(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        inspect.signature(factory).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigurationError(f"cannot build {name_of(factory)}: {error}") from None
+    return factory(*args, **kwargs)
+
+
+def accepts(function: Callable[..., Any], argument_count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * argument_count)
+    except TypeError:
+        return False
+    return True
+
+
+def name_of(thing: object) -> str:
+    if isinstance(thing, partial):
+        return name_of(thing.func)
+    return import_path(thing if hasattr(thing, "__qualname__") else type(thing))

@@ -1,0 +1,143 @@
+"""Deciding where one bus's envelope goes, and sending it there."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from messenger.codec import encode
+from messenger.envelope import Envelope, Status
+from messenger.errors import RoutingError, suggest
+from messenger.link import Link, SendResult
+from messenger.message import wire_name
+from messenger.routing import Routing
+from messenger.stamps import DelayStamp, QueueStamp, RoutingKeyStamp, TransportStamp
+from messenger.transport import Packet
+
+AnyEnvelope = Envelope[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    links: tuple[Link, ...] = ()
+    sync_transport: str | None = None
+
+    @property
+    def runs_inline(self) -> bool:
+        return not self.links or self.sync_transport is not None
+
+
+class Sender:
+    def __init__(
+        self,
+        bus: str,
+        routing: Routing,
+        transports: Mapping[str, Link | None],
+        *,
+        is_default_bus: bool,
+        sends: bool,
+        allow_no_senders: bool,
+    ) -> None:
+        """In `transports`, None is a `sync://` one."""
+        self.bytes_encoded = 0
+        self._bus = bus
+        self._name_on_wire = None if is_default_bus else bus
+        self._routing = routing
+        self._transports = transports
+        self._sends = sends
+        self._allow_no_senders = allow_no_senders
+        self._routes: dict[type, Route] = {}
+
+    def route(self, envelope: AnyEnvelope) -> Route:
+        message_class = type(envelope.message)
+        if envelope.stamps and (chosen := envelope.last(TransportStamp)):
+            route = self._route_to(chosen.names)
+        elif message_class in self._routes:
+            route = self._routes[message_class]
+        else:
+            names = self._routing.transports_for(message_class)
+            if not names and not self._allow_no_senders:
+                raise RoutingError(
+                    f"{wire_name(message_class)} has no route, and the bus {self._bus!r} has "
+                    "allow_no_senders: false. Add it under `routing`."
+                )
+            route = self._routes[message_class] = self._route_to(names)
+        if route.runs_inline:
+            self._check_inline(envelope, route)
+        return route
+
+    def _route_to(self, names: Sequence[str]) -> Route:
+        for name in names:
+            if name not in self._transports:
+                raise RoutingError(
+                    f"There is no transport {name!r}. {suggest(name, self._transports)}"
+                )
+        chosen = {name: self._transports[name] for name in names if self._sends}
+        return Route(
+            links=tuple(link for link in chosen.values() if link),
+            sync_transport=next((name for name, link in chosen.items() if not link), None),
+        )
+
+    def _check_inline(self, envelope: AnyEnvelope, route: Route) -> None:
+        if route.sync_transport:
+            encode(
+                envelope, self._name_on_wire
+            )  # It stands in for a queue, so refuse as one would.
+        if not envelope.stamps:
+            return
+        if (delay := envelope.last(DelayStamp)) and delay.seconds:
+            wanted = "a delay"
+        elif envelope.last(QueueStamp) and not route.links and not route.sync_transport:
+            wanted = "a queue"
+        else:
+            return
+        raise RoutingError(
+            f"{wire_name(type(envelope.message))} would be handled inline, so it cannot have "
+            f"{wanted}. Route it to a transport that has queues."
+        )
+
+    def is_routed(self, envelope: AnyEnvelope) -> bool:
+        try:
+            return not self.route(envelope).runs_inline
+        except Exception:  # A middleware may yet route it; if none does, the stack raises this.
+            return False
+
+    def _packet(self, envelope: AnyEnvelope, route: Route) -> Packet:
+        packet = Packet(envelope.id, *encode(envelope, self._name_on_wire))
+        if envelope.stamps:
+            if delay := envelope.last(DelayStamp):
+                packet.delay = delay.seconds
+            if queue := envelope.last(QueueStamp):
+                packet.queue = queue.name
+            if routing_key := envelope.last(RoutingKeyStamp):
+                packet.routing_key = routing_key.key
+        for link in route.links:
+            link.check(packet)
+        self.bytes_encoded += len(packet.body)
+        return packet
+
+    def send_blocking(self, envelope: AnyEnvelope, route: Route) -> AnyEnvelope:
+        packet = self._packet(envelope, route)
+        return _sent(envelope, route, [link.send_blocking(packet) for link in route.links])
+
+    def start_send(self, envelope: AnyEnvelope, route: Route) -> Awaitable[AnyEnvelope]:
+        packet = self._packet(envelope, route)
+        return _confirmed(envelope, route, [link.submit(packet) for link in route.links])
+
+
+async def _confirmed(
+    envelope: AnyEnvelope, route: Route, pending: list[asyncio.Future[SendResult]]
+) -> AnyEnvelope:
+    return _sent(envelope, route, [await future for future in pending])
+
+
+def _sent(envelope: AnyEnvelope, route: Route, results: list[SendResult]) -> AnyEnvelope:
+    for error in results:
+        if error is not None:
+            # One outage gives a whole batch the same error, and each caller needs its own.
+            error = copy(error)
+            if sent := [link.name for link, e in zip(route.links, results, strict=True) if not e]:
+                error.add_note(f"It was sent to {', '.join(sent)}, with id={envelope.id!r}.")
+            raise error
+    return envelope.with_status(Status.SENT, tuple([link.sent_stamp for link in route.links]))

@@ -1,0 +1,1 @@
+"""Settings: the models, and reading them from a YAML file."""

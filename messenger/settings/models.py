@@ -1,0 +1,160 @@
+"""The settings. Their keys are Symfony Messenger's, and these models give the JSON Schema."""
+
+import signal
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, WithJsonSchema
+
+from messenger.retry import RetryStrategy
+from messenger.schema import Names, StrictModel, listed
+from messenger.units import Duration, Size
+
+DEFAULT_BUS = "default"
+
+_STRING = {"type": "string"}
+# In YAML these are import paths. In Python they may be the objects themselves.
+_Sources = Annotated[
+    list[Any],
+    BeforeValidator(listed),
+    WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": _STRING}]}),
+]
+_Stack = Annotated[
+    list[Any],
+    BeforeValidator(listed),
+    WithJsonSchema({"type": "array", "items": {"type": ["string", "object"]}}),
+]
+
+
+def _check_serializer(value: Any) -> Any:
+    name = value.get("default_serializer") if isinstance(value, Mapping) else value
+    # Symfony's "native" serializer means the framework's own format, and here that is JSON.
+    if name not in (None, "json", "messenger.transport.native_php_serializer"):
+        raise ValueError(f"{name!r} is not available. The one serializer is `json`, the default")
+    return value
+
+
+_Serializer = Annotated[
+    Any, AfterValidator(_check_serializer), WithJsonSchema({"type": ["string", "object"]})
+]
+
+
+class TransportSettings(StrictModel):
+    dsn: SecretStr
+    """Where the broker is: amqp://, amqps://, sqlite:///, in-memory:// or sync://."""
+    options: dict[str, Any] = Field(default={}, repr=False)
+    """The backend's own options, such as `queues`, `exchange`, `auto_setup` and `lease`."""
+    retry_strategy: RetryStrategy = Field(default_factory=RetryStrategy)
+    failure_transport: str | None = None
+    """Replaces the top-level one."""
+    serializer: _Serializer = None
+    send_timeout: Annotated[Duration, Field(gt=0)] | None = None
+    """Replaces the top-level one."""
+    max_body_size: Size | None = None
+    """Replaces the top-level one."""
+
+
+class DefaultMiddleware(StrictModel):
+    enabled: bool = True
+    """If false, the bus sends or handles only if its stack lists send_message or handle_message."""
+    allow_no_handlers: bool = False
+    allow_no_senders: bool = True
+    """If false, dispatching a message that has no route is an error."""
+
+
+def _expand_default_middleware(value: object) -> object:
+    if value == "allow_no_handlers":
+        return {"allow_no_handlers": True}
+    return {"enabled": value} if isinstance(value, bool | str) else value
+
+
+_DefaultMiddleware = Annotated[
+    DefaultMiddleware,
+    BeforeValidator(
+        _expand_default_middleware, json_schema_input_type=DefaultMiddleware | bool | str
+    ),
+]
+
+
+class BusSettings(StrictModel):
+    middleware: _Stack = Field(default=[])
+    """Runs inside the top-level `middleware`."""
+    default_middleware: _DefaultMiddleware | None = None
+
+
+def _senders(value: object) -> object:
+    senders = value.get("senders") if isinstance(value, Mapping) else value
+    if not senders:
+        raise ValueError("name at least one transport, or remove the rule to handle it inline")
+    return senders
+
+
+def _signal(value: object) -> signal.Signals:
+    name = str(value).upper()
+    try:
+        if name.isdigit():
+            return signal.Signals(int(name))
+        return signal.Signals[name if name.startswith("SIG") else f"SIG{name}"]
+    except (KeyError, ValueError):
+        raise ValueError(f"{value!r} is not a signal; write it like SIGTERM") from None
+
+
+_Transport = Annotated[
+    TransportSettings,
+    BeforeValidator(
+        lambda value: {"dsn": value} if isinstance(value, str) else value,
+        json_schema_input_type=TransportSettings | str,
+    ),
+]
+_Senders = Annotated[
+    Names, BeforeValidator(_senders, json_schema_input_type=Names | dict[str, Names])
+]
+_Bus = Annotated[
+    BusSettings, BeforeValidator(lambda value: value, json_schema_input_type=BusSettings | None)
+]
+_Signal = Annotated[
+    signal.Signals, BeforeValidator(_signal), WithJsonSchema({"type": ["string", "integer"]})
+]
+
+
+class Settings(StrictModel):
+    """Messenger's settings."""
+
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,64}$")
+    """The prefix of every queue and exchange that Messenger names."""
+    handlers: _Sources = Field(default=[])
+    """Modules or packages in which to find handlers and providers."""
+    messages: _Sources = Field(default=[])
+    """More modules or packages in which to find messages."""
+    transports: dict[str, _Transport] = Field(default={})
+    routing: dict[Any, _Senders] = Field(default={})
+    """From a message's import path or wire name, a base class or a wildcard, to its transports."""
+    middleware: _Stack = Field(default=[])
+    """Runs on every bus, at dispatch and again in the worker."""
+    default_middleware: _DefaultMiddleware = Field(default_factory=DefaultMiddleware)
+    """For each bus that has none of its own."""
+    buses: dict[str, _Bus] = Field(default={})
+    default_bus: str | None = None
+    """Needed when there are several buses."""
+    failure_transport: str | None = None
+    """Where to park messages, in place of a dead-letter queue beside each queue."""
+    serializer: _Serializer = None
+    send_timeout: Duration = Field(default=10, gt=0)
+    """How long a dispatch may take before it raises."""
+    max_body_size: Size = 16 * 1024 * 1024
+    stop_worker_on_signals: list[_Signal] = Field(default=[])
+    """By default SIGTERM and SIGINT."""
+    reset_on_message: bool = True
+    """Accepted from Symfony files. Every message starts with fresh context variables."""
+
+
+def json_schema() -> dict[str, Any]:
+    """For editors: the settings as a file may hold them, wrapped or by environment."""
+    schema = Settings.model_json_schema()
+    for model in (schema, *schema["$defs"].values()):
+        for field in model.get("properties", {}).values():
+            field.pop("title", None)
+    wrapper = {"type": "object", "properties": {"messenger": {"$ref": "#"}}}
+    schema["properties"]["framework"] = wrapper
+    schema["patternProperties"] = {"^when@": {"$ref": "#"}, "^x-": {}}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

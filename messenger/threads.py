@@ -1,0 +1,104 @@
+"""Passing work between threads and an event loop, with one wake-up for many items."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+# A result or an error. Futures carry this pair because they refuse some exceptions.
+Answer = tuple[Any, BaseException | None]
+
+
+def answer_of(function: Callable[[], object]) -> Answer:
+    try:
+        return function(), None
+    except BaseException as error:
+        return None, error
+
+
+def unwrap(answer: Answer) -> Any:
+    result, error = answer
+    if error is not None:
+        raise error
+    return result
+
+
+def resolve(results: list[tuple[asyncio.Future[T], T]]) -> None:
+    for future, result in results:
+        if not future.done():
+            future.set_result(result)
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+class Mailbox(Generic[T]):
+    """Any thread posts; `deliver` gets all that has gathered, on the loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, deliver: Callable[[list[T]], None]) -> None:
+        self._loop = loop
+        self._deliver = deliver
+        self._items: deque[T] = deque()
+        self._scheduled = False
+        self._context = Context()
+
+    def post(self, item: T) -> None:
+        self._items.append(item)
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon_threadsafe(self.drain, context=self._context)
+
+    def drain(self) -> None:
+        self._scheduled = False
+        if items := [self._items.popleft() for _ in range(len(self._items))]:
+            self._deliver(items)
+
+
+class ThreadPool:
+    """Runs blocking functions for one event loop, on daemon threads started as needed."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self._size = size
+        self._name = name
+        self._loop = asyncio.get_running_loop()
+        self._jobs: SimpleQueue[tuple[Callable[[], object], asyncio.Future[Answer]] | None]
+        self._jobs = SimpleQueue()
+        self._answers: Mailbox[tuple[asyncio.Future[Answer], Answer]] = Mailbox(self._loop, resolve)
+        self._threads = 0
+        self._unanswered = 0
+
+    async def run(self, function: Callable[[], T]) -> T:
+        self._unanswered += 1
+        if self._threads < min(self._unanswered, self._size):
+            self._threads += 1
+            name = f"{self._name}-{self._threads}"
+            threading.Thread(target=self._work, name=name, daemon=True).start()
+        future = self._loop.create_future()
+        self._jobs.put((function, future))
+        try:
+            result: T = unwrap(await future)
+            return result
+        finally:
+            self._unanswered -= 1
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._jobs.put(None)
+        self._threads = 0
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            function, future = job
+            answer = answer_of(function)
+            if not self._loop.is_closed():
+                self._answers.post((future, answer))
+            del job, function, future, answer  # An idle thread keeps no message alive.

@@ -1,0 +1,1 @@
+"""The worker: it fetches deliveries, runs their handlers and settles the outcomes."""

@@ -1,0 +1,214 @@
+"""One queue's side of a worker: fetching, acknowledging and keeping leases.
+
+It runs on the I/O loop, so that none of this waits for a handler. The handlers' loop takes from
+`ready`, reads the flags, and calls `ack` and `release`.
+"""
+
+import asyncio
+import logging
+import sys
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential_jitter
+
+from messenger.errors import TransportError
+from messenger.link import Link
+from messenger.loops import io_loop
+from messenger.threads import Mailbox, wait_for_event
+from messenger.transport import Delivery, Receiver
+from messenger.worker.prefetch import Prefetch
+
+logger = logging.getLogger("messenger.worker")
+
+_IDLE_WAIT = 1.0
+_EMPTY_CHECK_INTERVAL = 0.05
+_STOP_PATIENCE = 2.0
+
+
+class Feed:
+    _receiver: Receiver
+
+    def __init__(
+        self,
+        link: Link,
+        queue: str,
+        wake: Callable[[], None],
+        *,
+        slots: int,
+        limit: int | None,
+        outranks_others: bool,
+        watch_for_empty: bool,
+    ) -> None:
+        self.link = link
+        self.queue = queue
+        self.ready: deque[Delivery] = deque()
+        self.is_dry = False
+        """The queue had nothing at the last look, or cannot be reached."""
+        self.found_empty_at = 0.0
+        self.settled_at = 0.0
+        self.held: set[Delivery] = set()
+        self.crash: BaseException | None = None
+        self._wake = wake
+        self._prefetch = Prefetch(slots)
+        self._limit = limit
+        self._outranks_others = outranks_others
+        self._watch_for_empty = watch_for_empty
+        self._settled: Mailbox[tuple[Delivery, bool]] = Mailbox(io_loop(), self._queue_up)
+        self._to_settle: list[tuple[Delivery, bool]] = []
+        self._has_work = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._closing = False
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def ack(self, delivery: Delivery) -> None:
+        self._settled.post((delivery, True))
+
+    def release(self, delivery: Delivery) -> None:
+        self._settled.post((delivery, False))
+
+    async def open(self) -> None:
+        self._receiver = await self.link.transport.receiver(self.queue)
+        self._tasks = [
+            asyncio.create_task(self._report_crash(work))
+            for work in (self._fetch, self._settle, self._keep_leases)
+        ]
+
+    async def stop(self) -> None:
+        """Fetch no more, and hand back what has not been started."""
+        if not self._tasks:
+            return
+        self._stopping.set()
+        self._has_room.set()
+        with suppress(TransportError, TimeoutError):
+            async with asyncio.timeout(_STOP_PATIENCE):
+                await self._receiver.stop()
+                await self._tasks[0]
+                self.ready += await self._receiver.receive(sys.maxsize, prefetch=0, wait=0)
+        self._tasks[0].cancel()
+        while self.ready:
+            self.release(self.ready.popleft())
+
+    async def close(self) -> None:
+        if not self._tasks:
+            return
+        self._settled.drain()
+        self._closing = True
+        self._has_work.set()
+        await self._tasks[1]
+        self._tasks[2].cancel()
+        with suppress(TransportError):
+            await self._receiver.close()
+
+    async def _fetch(self) -> None:
+        while not self._stopping.is_set():
+            window = min(self._prefetch.window, self._limit or self._prefetch.window)
+            if len(self.held) >= window:
+                self._has_room.clear()
+                await self._has_room.wait()
+                continue
+            # Being sure that a queue is empty can cost a round trip, so ask only if it matters.
+            must_know = self._watch_for_empty or (self._outranks_others and not self.is_dry)
+            started = monotonic()
+            try:
+                deliveries = await self._receive(window, 0 if must_know else _IDLE_WAIT)
+            except TransportError as error:
+                deliveries = await self._reconnect(error)
+                started = 0
+            self.held.update(deliveries)
+            self.ready.extend(deliveries)
+            self.is_dry = not deliveries
+            if deliveries:
+                self._prefetch.received(len(deliveries), sum(len(d.body) for d in deliveries))
+            else:
+                self._prefetch.finished(0)
+                self.found_empty_at = started
+            self._wake()
+            if self._watch_for_empty and not deliveries:
+                await wait_for_event(self._stopping, _EMPTY_CHECK_INTERVAL)
+
+    async def _receive(self, window: int, wait: float) -> list[Delivery]:
+        room = max(1, window - len(self.held))
+        return await self._receiver.receive(room, prefetch=window, wait=wait)
+
+    async def _reconnect(self, error: TransportError) -> list[Delivery]:
+        logger.warning("Lost %s, and will keep trying. %s", self.queue, error)
+        self.is_dry = True
+        self._wake()
+
+        async def receive() -> list[Delivery]:
+            return [] if self._stopping.is_set() else await self._receive(self._prefetch.window, 0)
+
+        deliveries: list[Delivery] = await _backing_off(self._stopping)(receive)
+        if not self._stopping.is_set():
+            logger.warning("Consuming %s again.", self.queue)
+        return deliveries
+
+    def _queue_up(self, settled: list[tuple[Delivery, bool]]) -> None:
+        self._to_settle += settled
+        self._has_work.set()
+
+    async def _settle(self) -> None:
+        while self._to_settle or not self._closing:
+            if not self._to_settle:
+                self._has_work.clear()
+                await self._has_work.wait()
+                continue
+            batch, self._to_settle = self._to_settle, []
+            if acks := [delivery for delivery, is_ack in batch if is_ack]:
+                await self._insist(self._receiver.ack, acks)
+            if len(acks) < len(batch):
+                await self._insist(self._receiver.release, [d for d, is_ack in batch if not is_ack])
+            self.settled_at = monotonic()
+            self.held.difference_update(delivery for delivery, _ in batch)
+            self._prefetch.finished(len(batch))
+            self._has_room.set()
+
+    async def _insist(
+        self, settle: Callable[[Sequence[Delivery]], Awaitable[None]], deliveries: list[Delivery]
+    ) -> None:
+        try:
+            return await settle(deliveries)
+        except TransportError as error:
+            logger.warning("Cannot settle messages of %s yet. %s", self.queue, error)
+        try:
+            await _backing_off(self._stopping, give_up=True)(settle, deliveries)
+        except TransportError:
+            logger.warning(
+                "%d messages of %s will be delivered again.", len(deliveries), self.queue
+            )
+
+    async def _keep_leases(self) -> None:
+        lease = self.link.transport.lease
+        while lease is not None:
+            await asyncio.sleep(lease / 3)
+            try:
+                if self.held:
+                    await self._receiver.extend(list(self.held))
+            except TransportError as error:
+                logger.warning("Cannot renew the leases on %s. %s", self.queue, error)
+
+    async def _report_crash(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await work()
+        except Exception as error:
+            self.crash = error
+            self._wake()
+
+
+def _backing_off(stopping: asyncio.Event, *, give_up: bool = False) -> AsyncRetrying:
+    """Tries again after any transport error. A stopping worker cuts the wait short."""
+
+    def should_stop(_: RetryCallState) -> bool:
+        return give_up and stopping.is_set()
+
+    return AsyncRetrying(
+        retry=retry_if_exception_type(TransportError),
+        wait=wait_exponential_jitter(0.1, max=3, jitter=0.2),
+        stop=should_stop,
+        sleep=lambda seconds: wait_for_event(stopping, seconds),
+        reraise=True,
+    )

@@ -1,0 +1,99 @@
+"""A worker's options, and the conditions on which it stops by itself."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from time import monotonic
+from typing import TypedDict
+
+from messenger.errors import ConfigurationError
+from messenger.units import parse_size, to_seconds
+from messenger.worker.feed import Feed
+from messenger.worker.outcome import Kind, Outcome
+
+DEFAULT_CONCURRENCY = 10
+_MOST_CONCURRENCY = 10_000
+
+# `stop_when_empty` sees its own retries through, unless they are further off than this.
+_RETRY_HORIZON = 10.0
+# By this long after it was due, a retry that has not come back went to another worker.
+_RETRY_LATENESS = 2.0
+
+
+class WorkerOptions(TypedDict, total=False):
+    concurrency: int
+    """How many messages are handled at once. With 1, a queue's order is kept."""
+    queues: Sequence[str] | None
+    """Only these of the transports' queues, in this order of priority."""
+    limit: int | None
+    """Stop after this many deliveries."""
+    time_limit: float | timedelta | None
+    memory_limit: int | str | None
+    """Stop once the process holds this many bytes, or a size such as "128M"."""
+    failure_limit: int | None
+    """Stop after this many failed attempts."""
+    stop_when_empty: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Why a worker stopped, and how many deliveries had each outcome."""
+
+    reason: str
+    handled: int
+    discarded: int
+    released: int
+    retried: int
+    failed: int
+
+
+class Limits:
+    def __init__(self, options: WorkerOptions) -> None:
+        if unknown := options.keys() - WorkerOptions.__annotations__.keys():
+            raise TypeError(f"a worker has no option {min(unknown)!r}")
+        self.concurrency = options.get("concurrency", DEFAULT_CONCURRENCY)
+        self.deliveries = options.get("limit")
+        self.when_empty = options.get("stop_when_empty", False)
+        seconds, memory = options.get("time_limit"), options.get("memory_limit")
+        self.seconds = None if seconds is None else to_seconds(seconds)
+        self._memory = None if memory is None else parse_size(memory)
+        self._failures = options.get("failure_limit")
+        if not 1 <= self.concurrency <= _MOST_CONCURRENCY:
+            raise ConfigurationError(f"concurrency must be from 1 to {_MOST_CONCURRENCY:,}")
+        if any(count is not None and count < 1 for count in (self.deliveries, self._failures)):
+            raise ConfigurationError("limit and failure_limit must be at least 1")
+        self._counts: Counter[Kind] = Counter()
+        self._awaited_retries: dict[str, float] = {}
+
+    def count(self, outcome: Outcome) -> str | None:
+        """Take in an outcome, and give the reason to stop if it brings one."""
+        self._counts[outcome.kind] += 1
+        if self.when_empty:
+            self._awaited_retries.pop(outcome.id, None)
+            if outcome.delay is not None and outcome.delay <= _RETRY_HORIZON:
+                self._awaited_retries[outcome.id] = monotonic() + outcome.delay + _RETRY_LATENESS
+        if (
+            self._failures
+            and self._counts[Kind.RETRY] + self._counts[Kind.FAILED] >= self._failures
+        ):
+            return "failure limit reached"
+        if self._memory and _resident_bytes() > self._memory:
+            return "memory limit reached"
+        return None
+
+    def all_empty(self, feeds: Sequence[Feed]) -> bool:
+        """True if every queue was seen empty after the last thing that could have added to one."""
+        if any(feed.held for feed in feeds):
+            return False
+        last_change = max([feed.settled_at for feed in feeds] + [*self._awaited_retries.values()])
+        return all(feed.found_empty_at > last_change for feed in feeds)
+
+    def summary(self, reason: str) -> Summary:
+        return Summary(reason, *(self._counts[kind] for kind in Kind))
+
+
+def _resident_bytes() -> int:
+    import psutil
+
+    return psutil.Process().memory_info().rss

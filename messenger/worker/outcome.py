@@ -1,0 +1,30 @@
+"""What became of one delivery."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from messenger.link import Link
+from messenger.transport import Packet
+
+
+class Kind(StrEnum):
+    """From the mildest to the gravest."""
+
+    HANDLED = "handled"
+    DISCARDED = "discarded"
+    RELEASED = "released"
+    RETRY = "retry"
+    FAILED = "failed"
+
+
+@dataclass(slots=True)
+class Outcome:
+    kind: Kind
+    id: str
+    type: str
+    attempt: int
+    seconds: float = 0
+    error: BaseException | None = None
+    delay: float | None = None
+    successors: list[tuple[Link, Packet]] = field(default_factory=list)
+    """The retries and dead letters that must be confirmed before the delivery is acknowledged."""

@@ -1,0 +1,164 @@
+"""One connection to the broker, opened when it is needed, and its errors in our words."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import cast
+
+import aio_pika
+from aiormq import Channel
+from aiormq import exceptions as amqp_errors
+from aiormq.abc import AbstractConnection
+
+from messenger.errors import TransportError, TransportUnavailable
+from messenger_transports.amqp.options import Server
+from messenger_transports.amqp.topology import Bind, Declaration, Exchange, Queue
+
+# They log with tracebacks what we go on to report in a sentence.
+for _library in ("aiormq", "aio_pika", "amqp"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
+
+BROKER_ERRORS = (amqp_errors.AMQPError, OSError, RuntimeError, asyncio.CancelledError)
+SETUP_ADVICE = "Run `messenger setup` to declare it."
+
+_REPLY_TIMEOUT = 30.0
+_CLOSE_TIMEOUT = 1.0
+
+
+def is_our_cancellation(error: BaseException) -> bool:
+    """aiormq also raises `CancelledError`, in whoever was waiting on a channel that closes."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
+
+
+def reply_text(error: BaseException) -> str:
+    return str(error.args[-1] if error.args else "the connection was closed").rstrip(".")
+
+
+class Connection:
+    """Not aio-pika's robust one, which waits with no deadline and hides lost deliveries."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self._connection: aio_pika.abc.AbstractConnection | None = None
+        self._connecting = asyncio.Lock()
+
+    async def channel(self, *, confirms: bool = False) -> Channel:
+        async with self._connecting:
+            connection = self._open() or await self._connect()
+        # Prefetch already bounds what arrives, so frames need not queue for a place.
+        channel = await connection.channel(publisher_confirms=confirms, frame_buffer_size=0)
+        return cast(Channel, channel)
+
+    @asynccontextmanager
+    async def asking(self, timeout: float = _REPLY_TIMEOUT) -> AsyncIterator[None]:
+        """Puts a deadline on the calls inside, and turns their errors into `TransportError`s."""
+        try:
+            async with asyncio.timeout(timeout):
+                yield
+        except BROKER_ERRORS as error:
+            if is_our_cancellation(error):
+                raise
+            raise self._translate(error) from None
+
+    @asynccontextmanager
+    async def scratch_channel(self) -> AsyncIterator[Channel]:
+        """For calls that the broker may answer by closing the channel, as it does on any error."""
+        channel = await self.channel()
+        yield channel
+        await channel.close()  # After an error it is closed already.
+
+    async def declare(self, declarations: Iterable[Declaration]) -> None:
+        async with self.scratch_channel() as channel:
+            for declaration in declarations:
+                await _declare(channel, declaration)
+
+    async def count_ready(self, queue: str) -> int | None:
+        """None if there is no such queue."""
+        with suppress(amqp_errors.ChannelNotFoundEntity):
+            async with self.scratch_channel() as channel:
+                declared = await channel.queue_declare(queue, passive=True)
+            return declared.message_count or 0
+        return None
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await close_quietly(connection.close())
+
+    def _open(self) -> AbstractConnection | None:
+        if self._connection and self._connection.transport:
+            connection = self._connection.transport.connection
+            return connection if connection.is_opened else None
+        return None
+
+    async def _connect(self) -> AbstractConnection:
+        await self.close()
+        tls = self.server.tls
+        try:
+            context = tls.context() if tls else None
+        except OSError as error:
+            raise TransportError(f"Cannot load the TLS cacert, cert or key: {error}.") from None
+        async with asyncio.timeout(self.server.connect_timeout):
+            self._connection = await aio_pika.connect(self.server.url(), ssl_context=context)
+        assert self._connection.transport is not None
+        return self._connection.transport.connection
+
+    def _translate(self, error: BaseException) -> TransportError:
+        server, text = self.server, reply_text(error)
+        broker = f"RabbitMQ at {server.address}"
+        match error:
+            case amqp_errors.ProbableAuthenticationError() | amqp_errors.AuthenticationError():
+                return TransportError(
+                    f"{broker} refused the login of {server.user!r}. Check the DSN's user and "
+                    "password, and percent-encode any special characters in them."
+                )
+            case amqp_errors.InvalidFrameError() if "Connection.OpenOk" in text:
+                return TransportError(
+                    f"{broker} has no vhost {server.vhost!r}, or does not let {server.user!r} in. "
+                    "The default vhost is written /%2f."
+                )
+            case amqp_errors.ChannelPreconditionFailed() if "inequivalent" in text:
+                return TransportError(
+                    f"{broker} has this already, with other settings: {text}. It is untouched. "
+                    "Match them in `options`, use another name, or set `auto_setup: false` to "
+                    "use it as it is."
+                )
+            case amqp_errors.ChannelNotFoundEntity():
+                return TransportError(f"{broker} says: {text}. {SETUP_ADVICE}")
+            case amqp_errors.ChannelClosed() if error.args and error.args[0] is not None:
+                return TransportError(f"{broker} refused: {text}.")
+            case _ if isinstance(error.__cause__, ssl.SSLError):
+                return TransportError(
+                    f"TLS with {broker} failed: {text}. Check the port and `options.cacert`."
+                )
+            case TimeoutError():
+                text = "it did not answer in time"
+            case OSError(errno=int(number)) if number > 0:
+                text = os.strerror(number)
+        return TransportUnavailable(
+            f"Cannot reach {broker}: {text}. Check that it is running and that the DSN is right."
+        )
+
+
+async def close_quietly(closing: Awaitable[object]) -> None:
+    """Say goodbye, but wait only briefly: a broker under an alarm does not answer."""
+    task = asyncio.ensure_future(closing)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await asyncio.wait([task], timeout=_CLOSE_TIMEOUT)
+
+
+async def _declare(channel: Channel, declaration: Declaration) -> None:
+    match declaration:
+        case Exchange(name, kind, arguments):
+            await channel.exchange_declare(
+                name, exchange_type=kind, durable=True, arguments=arguments
+            )
+        case Queue(name, arguments):
+            await channel.queue_declare(name, durable=True, arguments=arguments)
+        case Bind(source, destination, key, arguments, to_exchange):
+            bind = channel.exchange_bind if to_exchange else channel.queue_bind
+            await bind(destination, source, key, arguments=arguments)

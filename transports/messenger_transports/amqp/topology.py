@@ -1,0 +1,227 @@
+"""What a transport declares on the broker, and where each packet is published. Version 1.
+
+    publish ─▶ exchange ─▶ QUEUE ─ rejected by the broker ─▶ QUEUE.dlq
+    delayed ─▶ APP.delay.v1.7000ms ─▶ … ─▶ APP.delay.v1.10ms ─▶ APP.delay.v1.due ─▶ QUEUE
+
+Each rung is a headers exchange with a TTL queue. A message that has the rung's header waits in the
+queue, which then dead-letters it to the rung below; one that has not goes straight there.
+A queue's arguments cannot change once it exists, so changing them here needs new names.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from messenger.errors import MessageRejected
+from messenger.transport import Headers, Packet, TransportConfig, dead_letter_queue
+from messenger_transports.amqp import ladder
+from messenger_transports.amqp.options import (
+    AmqpOptions,
+    Binding,
+    ExchangeOptions,
+    QueueOptions,
+    split_path,
+)
+
+LADDER_HEADER_PREFIX = "messenger-delay-"
+_DESTINATION = f"{LADDER_HEADER_PREFIX}to"
+
+_VALID_NAME = re.compile(r"[A-Za-z0-9_.:@#,/+ -]{1,120}")
+_LONGEST_KEY = 255
+
+# The broker's backstop for a message that no worker survives. Far above any honest redelivery.
+_DELIVERY_LIMIT = 50
+# Looking at a parked message counts as delivering it. -1 would mean "at once" on RabbitMQ 3.
+_NO_DELIVERY_LIMIT = 2**31 - 1
+_KEEPS_ALL = {"x-queue-type": "quorum", "x-delivery-limit": _NO_DELIVERY_LIMIT}
+# Without both of these, a dead letter is forgotten before its next queue has confirmed it.
+_SAFE_DEAD_LETTERING = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+
+
+@dataclass(frozen=True)
+class Exchange:
+    name: str
+    type: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Queue:
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Bind:
+    source: str
+    destination: str
+    key: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    to_exchange: bool = False
+
+
+Declaration = Exchange | Queue | Bind
+
+
+class Address(NamedTuple):
+    exchange: str
+    routing_key: str
+    headers: Headers
+
+
+class Topology:
+    def __init__(self, config: TransportConfig, options: AmqpOptions) -> None:
+        self._delay = f"{config.require_app_name()}.delay.v1"
+        self._options = options
+        self._holds_failures = config.holds_failures
+        declared = options.queues or {}
+        self.queues = {q: declared.get(q, QueueOptions()) for q in config.queue_names(options)}
+        self._exchange_name, self._exchange = _exchange(config, options, self.queues)
+        for name in (*self.queues, self._exchange_name or "none"):
+            if not _VALID_NAME.fullmatch(name):
+                problem = "takes up to 120 letters, digits and any of _.:@#,/+-"
+                raise config.error(f"{name!r} cannot be a name on RabbitMQ, which {problem}")
+        if not self._exchange_name and not self.queues:
+            raise config.error("with no queues, it needs an `exchange` to publish to", "options")
+        for name, queue in self.queues.items():
+            if not self._exchange_name and (queue.binding_keys or queue.binding_arguments):
+                problem = "there is no `exchange` to bind this queue to"
+                raise config.error(problem, "options", "queues", name)
+        self._first_queue = next(iter(self.queues), None)
+        self._default_key = self._exchange.default_publish_routing_key
+        if self._exchange.type == "direct" and self._first_queue and self._default_key is None:
+            is_bound_by_name = not self.queues[self._first_queue].binding_keys
+            self._default_key = self._first_queue if is_bound_by_name else None
+        self._lanes = self._exchange_lanes()
+
+    def address(self, packet: Packet, waited: float = 0) -> Address:
+        """`waited` is how much of the packet's delay has already gone by."""
+        queue = packet.queue or (None if self._exchange_name else self._first_queue)
+        key = queue or self._routing_key(packet)
+        if packet.delay <= waited:
+            return Address("" if queue else self._exchange_name, key, packet.headers)
+        stops = ladder.stops(packet.delay - waited, packet.leeway)
+        headers = {**packet.headers, **dict.fromkeys(map(_rung_header, stops), "1")}
+        headers[_DESTINATION] = queue or self._lanes.get(key) or self._lane(self._exchange_name)
+        return Address(self._rung(stops[0]), key, headers)
+
+    def for_work(self) -> Iterator[Declaration]:
+        if self._exchange_name:
+            # The broker's own exchanges exist already, and may not be declared.
+            if not self._exchange_name.startswith("amq."):
+                yield Exchange(self._exchange_name, self._exchange.type, self._exchange.arguments)
+            for source, binding in self._exchange.bindings.items():
+                for key in binding.binding_keys or [""]:
+                    arguments = binding.binding_arguments
+                    yield Bind(source, self._exchange_name, key, arguments, to_exchange=True)
+        for name, queue in self.queues.items():
+            dead = dead_letter_queue(name)
+            yield Exchange(dead, "fanout")
+            yield Queue(dead, _KEEPS_ALL)
+            yield Bind(dead, dead)
+            yield Queue(name, self._queue_arguments(name, queue))
+            for key in self._binding_keys(name, queue) if self._exchange_name else ():
+                yield Bind(self._exchange_name, name, key, queue.binding_arguments)
+
+    def for_delays(self) -> Iterator[Declaration]:
+        """From the bottom up, so that nothing can enter before it has somewhere to go.
+
+        A rung holds on to what it cannot pass on, and 32 such messages stop it for everyone. So
+        the bottom always takes a message: into its queue, else that queue's dead letters, else
+        `orphans`. A destination that may refuse has a lane of its own to hold up.
+        """
+        due, missed, orphans = (f"{self._delay}.{part}" for part in ("due", "missed", "orphans"))
+        yield Exchange(orphans, "fanout")
+        yield Queue(orphans, _KEEPS_ALL)
+        yield Bind(orphans, orphans)
+        yield Exchange(missed, "headers", {"alternate-exchange": orphans})
+        yield Exchange(due, "headers", {"alternate-exchange": missed})
+        for name, queue in self.queues.items():
+            yield _matching(missed, dead_letter_queue(name), _DESTINATION, name)
+            if {"x-max-length", "x-max-length-bytes"} & queue.arguments.keys():
+                yield _waiting_room(self._lane(name, "queue"), 1, "", routing_key=name)
+                yield _matching(due, self._lane(name, "queue"), _DESTINATION, name)
+            else:
+                yield _matching(due, name, _DESTINATION, name)
+        if self._exchange_name:
+            for lane in {self._lane(self._exchange_name), *self._lanes.values()}:
+                yield _waiting_room(lane, 1, self._exchange_name)
+                yield _matching(due, lane, _DESTINATION, lane)
+        below = due
+        for milliseconds in ladder.RUNGS:
+            rung = self._rung(milliseconds)
+            yield _waiting_room(rung, milliseconds, below)
+            yield Exchange(rung, "headers", {"alternate-exchange": below})
+            yield _matching(rung, rung, _rung_header(milliseconds), "1")
+            below = rung
+
+    def _rung(self, milliseconds: int) -> str:
+        return f"{self._delay}.{milliseconds}ms"
+
+    def _lane(self, name: str, kind: str = "exchange") -> str:
+        return f"{self._delay}.to-{kind}.{name}"
+
+    def _exchange_lanes(self) -> dict[str, str]:
+        """Keys that lead to different queues of ours do not share a lane."""
+        if not self._exchange_name or self._exchange.type not in ("direct", "topic"):
+            return {}
+        return {
+            key: f"{self._lane(self._exchange_name)}.{index}"
+            for index, (name, queue) in enumerate(self.queues.items())
+            for key in self._binding_keys(name, queue)
+            if index and not {"*", "#"} & set(key.split("."))
+        }
+
+    def _routing_key(self, packet: Packet) -> str:
+        choices = (packet.routing_key, self._default_key, packet.headers.get("type", ""))
+        key = next(str(choice) for choice in choices if choice is not None)
+        if len(key.encode()) > _LONGEST_KEY:
+            raise MessageRejected(f"A routing key takes at most {_LONGEST_KEY} bytes.")
+        return key
+
+    def _binding_keys(self, name: str, binding: Binding) -> list[str]:
+        return binding.binding_keys or [{"direct": name, "topic": "#"}.get(self._exchange.type, "")]
+
+    def _queue_arguments(self, name: str, queue: QueueOptions) -> dict[str, Any]:
+        kind = queue.arguments.get("x-queue-type", self._options.queue_type)
+        arguments: dict[str, Any] = {
+            "x-queue-type": kind,
+            "x-dead-letter-exchange": dead_letter_queue(name),
+        }
+        if kind == "quorum":
+            limit = _NO_DELIVERY_LIMIT if self._holds_failures else _DELIVERY_LIMIT
+            arguments |= {**_SAFE_DEAD_LETTERING, "x-delivery-limit": limit}
+        else:
+            arguments["x-overflow"] = "reject-publish"
+        return arguments | queue.arguments
+
+
+def _exchange(
+    config: TransportConfig, options: AmqpOptions, queues: dict[str, QueueOptions]
+) -> tuple[str, ExchangeOptions]:
+    """An empty name is the broker's default exchange, which reaches a queue by its name."""
+    in_dsn = split_path(config)[1]
+    if options.exchange is None:
+        # Symfony's usual DSN ends in /messages. As a fanout it would mix all transports' queues.
+        return in_dsn or "", ExchangeOptions(type="direct" if queues else "fanout")
+    name = options.exchange.name
+    if name is None:
+        name = in_dsn or f"{config.app_name}.{config.name}"
+    return name, options.exchange
+
+
+def _rung_header(milliseconds: int) -> str:
+    return f"{LADDER_HEADER_PREFIX}{milliseconds}"
+
+
+def _matching(exchange: str, queue: str, header: str, value: str) -> Bind:
+    return Bind(exchange, queue, arguments={"x-match": "all", header: value})
+
+
+def _waiting_room(name: str, milliseconds: int, then: str, routing_key: str | None = None) -> Queue:
+    arguments = {**_KEEPS_ALL, **_SAFE_DEAD_LETTERING}
+    arguments |= {"x-message-ttl": milliseconds, "x-dead-letter-exchange": then}
+    if routing_key is not None:
+        arguments["x-dead-letter-routing-key"] = routing_key
+    return Queue(name, arguments)

@@ -1,0 +1,1 @@
+"""Queues in a table. `transport` holds the logic; a module for each database holds its dialect."""

@@ -1,0 +1,44 @@
+"""What the SQL transport needs from a database: a dialect, and transactions on a DB-API driver."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from messenger.errors import TransportError
+
+T = TypeVar("T")
+
+
+class SqlCursor(Protocol):
+    """Statements use `?` for a parameter."""
+
+    @property
+    def rowcount(self) -> int: ...
+    def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> object: ...
+    def executemany(self, statement: str, rows: Iterable[Sequence[Any]], /) -> object: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Dialect:
+    now: str
+    """The database's clock, in whole milliseconds since the epoch."""
+    lock_rows: str
+    """Ends a SELECT whose rows are about to be claimed."""
+    create: Sequence[str]
+    """Makes `{table}` and its index, if they are not there."""
+
+
+class Database(Protocol):
+    @property
+    def dialect(self) -> Dialect: ...
+
+    def transact(self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool) -> T:
+        """Run `work` as one transaction, from any thread. Raises only `TransportError`s:
+        `MissingTable` for that, and `TransportUnavailable` if it is worth trying again."""
+
+    def close(self) -> None: ...
+
+
+class MissingTable(TransportError):
+    """The database has not been set up."""

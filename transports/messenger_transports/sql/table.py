@@ -1,0 +1,163 @@
+"""The queue table, version 1, and every statement on it.
+
+A row is waiting once `available_at` has come, and in flight until `leased_until`. A claim writes a
+fresh `lease_token`, and only the holder of that token may settle or extend it. Times are
+milliseconds on the database's clock, so that workers' clocks do not matter.
+"""
+
+import json
+from collections.abc import Sequence
+from math import ceil
+from secrets import token_hex
+from typing import Any
+
+from messenger.errors import TransportError
+from messenger.transport import Counts, Delivery, Packet
+from messenger_transports.sql.database import Dialect, SqlCursor
+
+SCHEMA_VERSION = 1
+_SCHEMA_TABLE = "messenger_schema"
+
+
+class QueueTable:
+    """Each method is the body of one transaction."""
+
+    def __init__(self, name: str, dialect: Dialect, lease: float) -> None:
+        self._name = name
+        self._dialect = dialect
+        self._now = dialect.now
+        self._lease_ms = ceil(lease * 1000)
+        self._is_ready = f"available_at <= {dialect.now} AND leased_until <= {dialect.now}"
+
+    def create(self, cursor: SqlCursor) -> None:
+        cursor.execute(
+            f"CREATE TABLE IF NOT EXISTS {_SCHEMA_TABLE} "
+            "(table_name VARCHAR(190) PRIMARY KEY, version INTEGER NOT NULL)"
+        )
+        if not self.check_version(cursor):
+            cursor.execute(
+                f"INSERT INTO {_SCHEMA_TABLE} VALUES (?, ?)", (self._name, SCHEMA_VERSION)
+            )
+        for statement in self._dialect.create:
+            cursor.execute(statement.format(table=self._name))
+
+    def check_version(self, cursor: SqlCursor) -> bool:
+        """False if the table has never been made."""
+        cursor.execute(f"SELECT version FROM {_SCHEMA_TABLE} WHERE table_name = ?", (self._name,))
+        versions = [version for (version,) in cursor.fetchall()]
+        if versions and versions[0] != SCHEMA_VERSION:
+            raise TransportError(
+                f"The table {self._name} has schema version {versions[0]}, and this Messenger "
+                f"knows version {SCHEMA_VERSION}. Upgrade Messenger; the table is untouched."
+            )
+        return bool(versions)
+
+    def insert(self, packets: Sequence[Packet], default_queue: str, cursor: SqlCursor) -> None:
+        cursor.executemany(
+            f"INSERT INTO {self._name} (queue, message_id, headers, body, available_at) "
+            f"VALUES (?, ?, ?, ?, {self._now} + ?)",
+            [
+                (p.queue or default_queue, p.id, json.dumps(p.headers), p.body, _delay_ms(p.delay))
+                for p in packets
+            ],
+        )
+
+    def has_ready(self, queue: str, cursor: SqlCursor) -> bool:
+        cursor.execute(
+            f"SELECT 1 FROM {self._name} WHERE queue = ? AND {self._is_ready} LIMIT 1", (queue,)
+        )
+        return bool(cursor.fetchall())
+
+    def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
+        cursor.execute(
+            f"SELECT id, message_id, headers, body FROM {self._name} "
+            f"WHERE queue = ? AND {self._is_ready} "
+            f"ORDER BY available_at, id LIMIT ? {self._dialect.lock_rows}",
+            (queue, limit),
+        )
+        token = token_hex(8)
+        deliveries = [_delivery(row, token) for row in cursor.fetchall()]
+        lease = f"leased_until = {self._now} + {self._lease_ms}, lease_token = ?"
+        self._for_rows(cursor, f"UPDATE {self._name} SET {lease} WHERE", (token,), deliveries)
+        return deliveries
+
+    def delete(self, deliveries: Sequence[Delivery], cursor: SqlCursor) -> None:
+        self._for_held(cursor, f"DELETE FROM {self._name}", deliveries)
+
+    def release(self, deliveries: Sequence[Delivery], cursor: SqlCursor) -> None:
+        free = "leased_until = 0, lease_token = ''"
+        self._for_held(cursor, f"UPDATE {self._name} SET {free}", deliveries)
+
+    def extend(self, deliveries: Sequence[Delivery], cursor: SqlCursor) -> None:
+        statement = f"UPDATE {self._name} SET leased_until = {self._now} + {self._lease_ms}"
+        if self._for_held(cursor, statement, deliveries) < len(deliveries):
+            for delivery in deliveries:
+                delivery.lost = not self._for_held(cursor, statement, [delivery])
+
+    def count(self, queue: str, cursor: SqlCursor) -> Counts:
+        cursor.execute(
+            f"SELECT COUNT(*), COUNT(CASE WHEN available_at > {self._now} THEN 1 END), "
+            f"COUNT(CASE WHEN leased_until > {self._now} THEN 1 END) "
+            f"FROM {self._name} WHERE queue = ?",
+            (queue,),
+        )
+        [(total, delayed, in_flight)] = cursor.fetchall()
+        return Counts(total - delayed - in_flight, delayed, in_flight)
+
+    def purge(self, queue: str, cursor: SqlCursor) -> int:
+        cursor.execute(
+            f"DELETE FROM {self._name} WHERE queue = ? AND leased_until <= {self._now}", (queue,)
+        )
+        return cursor.rowcount
+
+    def last_id(self, cursor: SqlCursor) -> int:
+        cursor.execute(f"SELECT MAX(id) FROM {self._name}")
+        return cursor.fetchall()[0][0] or 0
+
+    def page(
+        self, queue: str, after: tuple[int, int], last_id: int, limit: int, cursor: SqlCursor
+    ) -> tuple[list[Delivery], tuple[int, int]]:
+        """The ready rows past a position in the queue's order, and the position they reach."""
+        cursor.execute(
+            f"SELECT id, message_id, headers, body, lease_token, available_at FROM {self._name} "
+            f"WHERE queue = ? AND (available_at, id) > (?, ?) AND id <= ? AND {self._is_ready} "
+            "ORDER BY available_at, id LIMIT ?",
+            (queue, *after, last_id, limit),
+        )
+        rows = cursor.fetchall()
+        reached = (rows[-1][5], rows[-1][0]) if rows else after
+        return [_delivery(row, token=row[4]) for row in rows], reached
+
+    def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
+        by_token: dict[str, list[Delivery]] = {}
+        for delivery in deliveries:
+            by_token.setdefault(delivery.receipt[1], []).append(delivery)
+        return sum(
+            self._for_rows(cursor, f"{statement} WHERE lease_token = ? AND", (token,), group)
+            for token, group in by_token.items()
+        )
+
+    def _for_rows(
+        self, cursor: SqlCursor, start: str, parameters: Sequence[Any], rows: Sequence[Delivery]
+    ) -> int:
+        if not rows:
+            return 0
+        ids = [delivery.receipt[0] for delivery in rows]
+        cursor.execute(f"{start} id IN ({', '.join('?' * len(ids))})", (*parameters, *ids))
+        return cursor.rowcount
+
+
+def _delay_ms(delay: float) -> int:
+    # The clock is read rounded down, so it takes one more millisecond never to be early.
+    return ceil(delay * 1000) + 1 if delay else 0
+
+
+def _delivery(row: Sequence[Any], token: str) -> Delivery:
+    """A row written by hand may hold anything. It is still handed on, to be parked."""
+    row_id, message_id, headers_text, body = row[:4]
+    try:
+        headers = dict(json.loads(headers_text))
+    except (ValueError, TypeError, RecursionError):
+        headers = {"unreadable-headers": repr(headers_text)}
+    body = body if isinstance(body, bytes) else str(body).encode()
+    return Delivery(message_id or None, body, headers, receipt=(row_id, token))

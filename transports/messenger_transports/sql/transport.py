@@ -1,0 +1,163 @@
+"""The transport over a queue table, for any database with a blocking DB-API driver."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import TypeVar
+
+from pydantic import Field
+
+from messenger.errors import TransportError
+from messenger.threads import ThreadPool, wait_for_event
+from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
+from messenger.units import LONGEST, Seconds
+from messenger_transports.sql.database import Database, MissingTable, SqlCursor
+from messenger_transports.sql.table import QueueTable
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_TIMEOUT = 10.0
+_POLL_INTERVAL = 0.05
+
+
+class SqlOptions(TransportOptions):
+    # The one thing that is written into statements, so it can be nothing but a plain name.
+    table_name: str = Field(default="messenger_queue", pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,49}$")
+    queue_name: str | None = None
+    """Symfony's way to name the one queue."""
+    redeliver_timeout: Seconds | None = Field(default=None, gt=0)
+    """Symfony's name for `lease`."""
+
+
+class SqlTransport:
+    max_delay = LONGEST
+
+    def __init__(self, config: TransportConfig, options: SqlOptions, database: Database) -> None:
+        self.queues = [options.queue_name] if options.queue_name else config.queue_names(options)
+        if not self.queues:
+            raise config.error("a database has no exchange, so it needs a queue", "options")
+        self.lease = options.redeliver_timeout or options.lease
+        self.table = QueueTable(options.table_name, database.dialect, self.lease)
+        self._database = database
+        self._auto_setup = options.auto_setup
+        self._is_checked = False
+        self._thread: ThreadPool | None = None
+
+    async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
+        await self.run(partial(self.table.insert, packets, self.queues[0]), timeout)
+        return [None] * len(packets)
+
+    def try_send(self, packet: Packet, timeout: float) -> bool:
+        insert = partial(self.table.insert, [packet], self.queues[0])
+        self._transact(insert, monotonic() + timeout, writes=True)
+        return True
+
+    async def receiver(self, queue: str) -> "SqlReceiver":
+        await self.run(partial(self.table.has_ready, queue), writes=False)
+        return SqlReceiver(self, queue)
+
+    async def setup(self) -> None:
+        await self._on_thread(
+            partial(self._database.transact, self.table.create, _TIMEOUT, writes=True)
+        )
+
+    async def count(self, queue: str) -> Counts:
+        return await self.run(partial(self.table.count, queue), writes=False)
+
+    async def purge(self, queue: str) -> int:
+        return await self.run(partial(self.table.purge, queue))
+
+    async def browse(self, queue: str) -> "SqlBrowser":
+        return SqlBrowser(self, queue, await self.run(self.table.last_id, writes=False))
+
+    async def close(self) -> None:
+        await self._on_thread(self._database.close)
+        if self._thread:
+            self._thread.close()
+        self._thread, self._is_checked = None, False
+
+    async def run(
+        self, work: Callable[[SqlCursor], T], timeout: float = _TIMEOUT, *, writes: bool = True
+    ) -> T:
+        return await self._on_thread(partial(self._transact, work, monotonic() + timeout, writes))
+
+    async def _on_thread(self, function: Callable[[], T]) -> T:
+        self._thread = self._thread or ThreadPool(1, "messenger-sql")
+        return await self._thread.run(function)
+
+    def _transact(self, work: Callable[[SqlCursor], T], deadline: float, writes: bool) -> T:
+        def transact(body: Callable[[SqlCursor], R], writes: bool) -> R:
+            return self._database.transact(body, max(deadline - monotonic(), 0), writes=writes)
+
+        try:
+            if not self._is_checked:
+                transact(self.table.check_version, writes=False)
+                self._is_checked = True
+            return transact(work, writes)
+        except MissingTable:
+            if not self._auto_setup:
+                raise
+        transact(self.table.create, writes=True)
+        return transact(work, writes)
+
+
+class SqlReceiver:
+    def __init__(self, transport: SqlTransport, queue: str) -> None:
+        self._run = transport.run
+        self._table = transport.table
+        self._queue = queue
+        self._stopped = asyncio.Event()
+        self._is_busy = False
+
+    async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
+        deadline = monotonic() + wait
+        while not self._stopped.is_set():
+            # An idle worker only reads, so that it never keeps a writer waiting.
+            has_ready = partial(self._table.has_ready, self._queue)
+            if self._is_busy or await self._run(has_ready, writes=False):
+                claimed = await self._run(partial(self._table.claim, self._queue, limit))
+                self._is_busy = len(claimed) == limit
+                if claimed:
+                    return claimed
+            if (remaining := deadline - monotonic()) <= 0:
+                break
+            await wait_for_event(self._stopped, min(_POLL_INTERVAL, remaining))
+        return []
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        await self._run(partial(self._table.delete, deliveries))
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        await self._run(partial(self._table.release, deliveries))
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        await self._run(partial(self._table.extend, deliveries))
+
+    async def stop(self) -> None:
+        self._stopped.set()
+
+    async def close(self) -> None:
+        """What is still held comes back when its lease ends."""
+
+
+class SqlBrowser:
+    def __init__(self, transport: SqlTransport, queue: str, last_id: int) -> None:
+        self._run = transport.run
+        self._table = transport.table
+        self._queue = queue
+        self._last_id = last_id
+        self._position = (-1, 0)
+
+    async def read(self, limit: int) -> list[Delivery]:
+        page = partial(self._table.page, self._queue, self._position, self._last_id, limit)
+        deliveries, self._position = await self._run(page, writes=False)
+        return deliveries
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        if deliveries:
+            await self._run(partial(self._table.delete, deliveries))
+
+    async def close(self) -> None:
+        """It holds nothing."""
