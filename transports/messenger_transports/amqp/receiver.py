@@ -6,7 +6,6 @@ from contextlib import suppress
 from time import monotonic
 
 from messenger.errors import TransportError, TransportUnavailable
-from messenger.threads import wait_for_event
 from messenger.transport import Delivery
 from messenger_transports.amqp.connection import Connection
 from messenger_transports.amqp.declarer import Declarer
@@ -23,7 +22,6 @@ class AmqpReceiver:
         self._queue = queue
         self._subscription: Subscription | None = None
         self._stopped = False
-        self._changing = asyncio.Lock()
 
     async def subscribe(self) -> Subscription:
         async with self._connection.asking():
@@ -37,12 +35,10 @@ class AmqpReceiver:
             return self._subscription.take(limit) if self._subscription else []
         subscription = self._subscription or await self.subscribe()
         try:
-            if subscription.prefetch != prefetch and not subscription.broken:
-                async with self._connection.asking(), self._changing:
-                    if not self._stopped:
-                        await subscription.consume(prefetch)
-            if not await self._arrival(subscription, wait or _BRIEFLY) and not wait:
-                await self._wait_unless_empty(subscription)
+            if subscription.prefetch != prefetch and not (subscription.broken or self._stopped):
+                async with self._connection.asking():
+                    await subscription.consume(prefetch)
+            await self._wait(subscription, wait)
             if subscription.broken:
                 raise TransportUnavailable(f"RabbitMQ stopped delivering: {subscription.broken}.")
         except TransportError:
@@ -65,41 +61,28 @@ class AmqpReceiver:
         self._stopped = True
         if (subscription := self._subscription) and not subscription.broken:
             subscription.changed.set()
-            async with self._connection.asking(), self._changing:
-                await subscription.cancel()
+            async with self._connection.asking():
+                await subscription.consume(0)
 
     async def close(self) -> None:
         subscription, self._subscription = self._subscription, None
         if subscription and not subscription.broken:
             with suppress(TransportError):
                 async with self._connection.asking(_PATIENCE):
-                    await subscription.cancel()
+                    await subscription.consume(0)
                     await subscription.release_all()
-                    # A channel passes acks to a quorum queue in its own time, and not once closed.
-                    await subscription.count_ready()
         if subscription:
             await subscription.close()
 
-    async def _arrival(self, subscription: Subscription, seconds: float) -> bool:
-        """False if the time ran out with no news."""
-        if not (subscription.arrived or subscription.broken or self._stopped):
-            subscription.changed.clear()
-            await wait_for_event(subscription.changed, seconds)
-        return bool(subscription.arrived or subscription.broken or self._stopped)
-
-    async def _wait_unless_empty(self, subscription: Subscription) -> None:
-        """Silence may only mean a slow broker, so ask it.
-
-        Twice, because a message that had just left the queue arrives behind the first answer.
-        """
-        empty_answers = 0
-        while empty_answers < 2 and not await self._arrival(subscription, 0):
+    async def _wait(self, subscription: Subscription, seconds: float) -> None:
+        if subscription.arrived or self._stopped or await subscription.arrival(seconds or _BRIEFLY):
+            return
+        # With no wait, silence may only mean a slow broker, so ask it.
+        if not seconds and not subscription.broken:
             async with self._connection.asking():
-                is_empty = await subscription.count_ready() == 0
-            if is_empty:
-                empty_answers += 1
-            elif not await self._arrival(subscription, _PATIENCE):
-                return  # They are not for us: another consumer is the queue's single active one.
+                is_drained = await subscription.is_drained()
+            if not (is_drained or subscription.arrived or self._stopped):
+                await subscription.arrival(_PATIENCE)
 
     async def _settle(self, deliveries: Sequence[Delivery], *, requeue: bool) -> None:
         # A delivery that is not lost belongs to the current subscription.
@@ -129,12 +112,13 @@ class AmqpCursor:
             # A consumer that acknowledges nothing is sent its prefetch and no more: one page.
             if wanted := min(limit, self._unread, await subscription.count_ready()):
                 await subscription.consume(wanted)
-                while (had := len(subscription.arrived)) < wanted and not subscription.broken:
-                    subscription.changed.clear()
-                    await wait_for_event(subscription.changed, _PATIENCE)
-                    if len(subscription.arrived) == had and not await subscription.count_ready():
+                while len(subscription.arrived) < wanted:
+                    if (
+                        not await subscription.arrival(_PATIENCE)
+                        and await subscription.is_drained()
+                    ):
                         break  # Somebody else took the rest.
-                await subscription.cancel()
+                await subscription.consume(0)
         if subscription.broken:
             raise TransportUnavailable(f"RabbitMQ stopped delivering: {subscription.broken}.")
         page = subscription.take(limit)

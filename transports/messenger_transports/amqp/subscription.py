@@ -1,14 +1,18 @@
 """One channel that takes deliveries from one queue. Its delivery tags die with it."""
 
 import asyncio
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
 from datetime import datetime
+from itertools import groupby, takewhile
+from time import monotonic
 from typing import Any
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
+from messenger.threads import wait_for_event
 from messenger.transport import Delivery, Headers
 from messenger_transports.amqp.connection import close_quietly, reply_text
 from messenger_transports.amqp.topology import LADDER_HEADER_PREFIX
@@ -16,6 +20,9 @@ from messenger_transports.amqp.topology import LADDER_HEADER_PREFIX
 # Sent back to the broker, these would misroute a retry or get it dropped as a cycle.
 _BROKER_HEADERS = frozenset(("x-death", "x-delivery-count", "x-acquired-count", "CC", "BCC"))
 _BROKER_PREFIXES = ("x-first-death-", "x-last-death-", LADDER_HEADER_PREFIX)
+
+_LONGEST_WIND_DOWN = 1.0
+_SETTLING_TIME = 0.1
 
 _REJECTIONS = {
     "rejected": "A consumer rejected it.",
@@ -38,25 +45,45 @@ class Subscription:
         # In the order of their tags. A browser keeps only the tags, so that its memory stays flat.
         self._unsettled: dict[int, Delivery | None] = {}
         self._last_tag = 0
+        self._handovers = [0]  # The last tag before each consumer that still has any unsettled.
+        self._credit = 0  # How many more the broker may send to the current consumer.
+        self._settled_at = 0.0
+        self._changing = asyncio.Lock()
         self._closed = channel.closing
         self._closed.add_done_callback(self._on_closed)
         channel.on_consumer_cancel_callbacks.add(self._on_cancelled)
 
     async def consume(self, prefetch: int) -> None:
-        """A consumer keeps the prefetch that it began with, so a change takes a new consumer."""
-        await self.cancel()
-        await self._channel.basic_qos(prefetch_count=prefetch)
-        consuming = await self._channel.basic_consume(self._queue, self._on_message)
-        self._consumer_tag, self.prefetch = consuming.consumer_tag, prefetch
+        """Let this many go unsettled; with 0, take no more. Any change takes a new consumer."""
+        async with self._changing:
+            if self._consumer_tag is not None:
+                await self._cancel(self._consumer_tag)
+            self._consumer_tag, self.prefetch = None, prefetch
+            self._credit = prefetch
+            oldest = next(iter(self._unsettled), self._last_tag)
+            self._handovers = [tag for tag in self._handovers if tag >= oldest] + [self._last_tag]
+            if prefetch:
+                await self._channel.basic_qos(prefetch_count=prefetch)
+                consuming = await self._channel.basic_consume(self._queue, self._on_message)
+                self._consumer_tag = consuming.consumer_tag
 
-    async def cancel(self) -> None:
-        tag, self._consumer_tag, self.prefetch = self._consumer_tag, None, 0
-        if tag is not None:
-            await self._channel.basic_cancel(tag)
+    async def arrival(self, seconds: float) -> bool:
+        """Wait for one more message. False if none came."""
+        last_tag = self._last_tag
+        if not self.broken:
+            self.changed.clear()
+            await wait_for_event(self.changed, seconds)
+        return self._last_tag > last_tag
 
     async def count_ready(self) -> int:
         declared = await self._channel.queue_declare(self._queue, passive=True)
         return declared.message_count or 0
+
+    async def is_drained(self) -> bool:
+        """Asked twice, as a message that has just left the queue comes behind the first answer."""
+        last_tag = self._last_tag
+        is_empty = not await self.count_ready() and not await self.count_ready()
+        return is_empty and self._last_tag == last_tag
 
     def take(self, limit: int) -> list[Delivery]:
         return [self.arrived.popleft() for _ in range(min(limit, len(self.arrived)))]
@@ -70,24 +97,44 @@ class Subscription:
         return count
 
     async def close(self) -> None:
+        if not self.broken:
+            # A channel holds acks back from a busy quorum queue, and drops them when it closes.
+            await asyncio.sleep(self._settled_at + _SETTLING_TIME - monotonic())
         self._break("it was closed")
         await close_quietly(self._channel.close())
 
+    async def _cancel(self, consumer_tag: str) -> None:
+        """A quorum queue puts back, out of order, what is on its way to a cancelled consumer.
+
+        So with acks held back, wait until it has been sent all that it can be sent.
+        """
+        deadline = monotonic() + _LONGEST_WIND_DOWN
+        while self._credit > 0 and monotonic() < deadline:
+            if not await self.arrival(0.002) and await self.is_drained():
+                break
+        await self._channel.basic_cancel(consumer_tag)
+        await self.count_ready()  # Whatever did come back is in the queue once this is answered.
+
     async def _settle(self, tags: set[int], requeue: bool) -> None:
         """One frame for the oldest unbroken run, and one each for those behind a slow message."""
-        tags &= self._unsettled.keys()
-        run_end = 0
-        for tag in self._unsettled:
-            if tag not in tags:
-                break
-            run_end = tag
-        for tag in tags:
-            del self._unsettled[tag]
-        send = self._channel.basic_nack if requeue else self._channel.basic_ack
-        if run_end:
-            await send(run_end, multiple=True, wait=False)
-        for tag in sorted(tag for tag in tags if tag > run_end):
-            await send(tag, multiple=False, wait=False)
+        async with self._changing:
+            tags &= self._unsettled.keys()
+            run = list(takewhile(tags.__contains__, self._unsettled))
+            for tag in tags:
+                del self._unsettled[tag]
+                self._credit += tag > self._handovers[-1]
+            send = self._channel.basic_nack if requeue else self._channel.basic_ack
+            for last in self._requeue_points(run) if requeue else run[-1:]:
+                await send(last, multiple=True, wait=False)
+            for tag in sorted(tags.difference(run)):
+                await send(tag, multiple=False, wait=False)
+            if tags:
+                self._settled_at = monotonic()
+
+    def _requeue_points(self, run: list[int]) -> list[int]:
+        """A quorum queue keeps the order of a few of one consumer's messages, and no more."""
+        groups = groupby(run, lambda tag: (bisect_left(self._handovers, tag), tag // 32))
+        return [max(group) for _, group in groups]
 
     async def _on_message(self, message: DeliveredMessage) -> None:
         tag: int = message.delivery.delivery_tag  # type: ignore[union-attr,assignment]
@@ -103,6 +150,7 @@ class Subscription:
         if self._browsing:
             delivery.rejection = _rejection(raw)
         self._last_tag = tag
+        self._credit -= 1
         self._unsettled[tag] = None if self._browsing else delivery
         self.arrived.append(delivery)
         self.changed.set()

@@ -1,0 +1,100 @@
+from secrets import token_hex
+
+import pytest
+from hypothesis import settings
+
+from messenger import Bus
+from support import servers
+from support.project import Project
+from support.rabbit import delete_topology
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def private_rabbit(tmp_path_factory):
+    if not servers.rabbitmq_program():
+        servers.unavailable("This test needs a broker of its own: install rabbitmq-server.")
+    rabbit = servers.PrivateRabbit(tmp_path_factory.mktemp("rabbitmq"))
+    try:
+        rabbit.start()
+        yield rabbit
+    finally:
+        rabbit.close()
+
+
+@pytest.fixture(scope="session")
+def amqp_url(request):
+    with servers.find_rabbitmq(lambda: request.getfixturevalue("private_rabbit")) as url:
+        yield url
+
+
+@pytest.fixture
+def app_name():
+    return f"test{token_hex(4)}"
+
+
+@pytest.fixture
+def sqlite_dsn(tmp_path):
+    return f"sqlite:///{tmp_path}/queue.db"
+
+
+@pytest.fixture(params=["sqlite", "amqp"])
+def durable_dsn(request):
+    return request.getfixturevalue({"sqlite": "sqlite_dsn", "amqp": "amqp_url"}[request.param])
+
+
+@pytest.fixture(params=["memory", "sqlite", "amqp"])
+def any_dsn(request):
+    if request.param == "memory":
+        return "in-memory://"
+    return request.getfixturevalue({"sqlite": "sqlite_dsn", "amqp": "amqp_url"}[request.param])
+
+
+class BusMaker:
+    """Makes buses under the test's own name, and afterwards deletes what they declared."""
+
+    def __init__(self, app_name):
+        self._app_name = app_name
+        self._buses = []
+
+    def __call__(self, *handlers, dsn="in-memory://", options=None, retry=None, **settings):
+        retry = retry or {"max_retries": 3, "delay": 0.01}
+        transports = {"async": {"dsn": dsn, "options": options, "retry_strategy": retry}}
+        defaults = {"name": self._app_name, "transports": transports, "routing": {"*": "async"}}
+        self._buses.append(Bus(handlers, **defaults | settings))
+        return self._buses[-1]
+
+    def from_yaml(self, file):
+        self._buses.append(Bus.from_yaml(file))
+        return self._buses[-1]
+
+    def close(self, amqp_url):
+        declared = {}
+        for bus in self._buses:
+            bus.close()
+            settings = bus.application.settings
+            for name, transport in settings.transports.items():
+                if amqp_url and transport.dsn.get_secret_value().startswith(amqp_url):
+                    key = (transport.dsn.get_secret_value(), settings.name)
+                    declared.setdefault(key, []).append((name, transport.options))
+        for (dsn, name), transports in declared.items():
+            delete_topology(amqp_url, dsn, name, transports)
+
+
+@pytest.fixture
+def make_bus(app_name, request):
+    maker = BusMaker(app_name)
+    dsns = [name for name in ("amqp_url", "any_dsn", "durable_dsn") if name in request.fixturenames]
+    urls = [url for url in map(request.getfixturevalue, dsns) if url.startswith("amqp")]
+    yield maker
+    maker.close(urls[0] if urls else None)
+
+
+@pytest.fixture
+def project(tmp_path, app_name, make_bus, monkeypatch):
+    monkeypatch.setenv("JOBS_FOLDER", str(tmp_path))
+    project = Project(tmp_path, app_name, make_bus)
+    yield project
+    project.close()

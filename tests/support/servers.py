@@ -1,0 +1,159 @@
+"""Finding a RabbitMQ: a URL from the environment, else a container, else a private instance."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import trustme
+
+from support.waiting import wait_until
+
+URL_VARIABLE = "MESSENGER_TEST_AMQP_URL"
+PROGRAM_VARIABLE = "MESSENGER_TEST_RABBITMQ_SERVER"
+CONTAINERS_VARIABLE = "MESSENGER_TEST_CONTAINERS"
+IMAGE = "rabbitmq:4.2"
+
+
+def unavailable(how_to_get_one):
+    """A skip, which the summary lists. On CI a test that cannot run has failed."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(how_to_get_one, pytrace=False)
+    pytest.skip(how_to_get_one)
+
+
+@contextmanager
+def find_rabbitmq(private_instance):
+    containers_only = os.environ.get(CONTAINERS_VARIABLE) == "1"
+    if not containers_only and (url := os.environ.get(URL_VARIABLE)):
+        yield url
+    elif not os.environ.get(PROGRAM_VARIABLE) and docker_answers():
+        from testcontainers.community.rabbitmq import RabbitMqContainer
+
+        with RabbitMqContainer(IMAGE) as container:
+            host, port = container.get_container_host_ip(), container.get_exposed_port(5672)
+            yield f"amqp://{container.username}:{container.password}@{host}:{port}/%2f"
+    elif containers_only:
+        pytest.fail("No Docker engine answers.", pytrace=False)
+    elif rabbitmq_program():
+        yield private_instance().url
+    else:
+        unavailable(f"No RabbitMQ: set {URL_VARIABLE}, start Docker, or install rabbitmq-server.")
+
+
+def docker_answers():
+    from testcontainers.core.docker_client import DockerClient
+
+    try:
+        return DockerClient(timeout=5).client.ping()
+    except Exception:
+        return False
+
+
+def rabbitmq_program():
+    # Debian's is first, as the one on its PATH is a wrapper that switches to the system's user.
+    candidates = (os.environ.get(PROGRAM_VARIABLE), "/usr/lib/rabbitmq/bin/rabbitmq-server")
+    found = next(
+        filter(None, map(shutil.which, filter(None, (*candidates, "rabbitmq-server")))), None
+    )
+    return found and Path(found)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+def accepts_connections(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
+        return True
+    return False
+
+
+class PrivateRabbit:
+    """A broker of the tests' own, on loopback, which they may starve, kill and restart."""
+
+    def __init__(self, folder):
+        self._program = rabbitmq_program()
+        self._folder = folder
+        self.port, self.tls_port, node_port, epmd_port = free_ports(4)
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2f"
+        self.cacert = folder / "ca.pem"
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.cacert)
+        certificate = authority.issue_cert("localhost")
+        certificate.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        (folder / "plugins").write_text("[].")
+        (folder / "env.conf").touch()
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}\n"
+            f"ssl_options.cacertfile = {self.cacert}\n"
+            f"ssl_options.certfile = {folder / 'server.pem'}\n"
+            f"ssl_options.keyfile = {folder / 'server.pem'}\n"
+            "ssl_options.verify = verify_none\n"
+            "ssl_options.fail_if_no_peer_cert = false\n"
+        )
+        self._environment = {
+            **os.environ,
+            "PATH": f"{self._program.parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(folder),
+            "ERL_EPMD_PORT": str(epmd_port),
+            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_DIST_PORT": str(node_port),
+            "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder / "log"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+        }
+        # Left to itself, Erlang would start this as a daemon that outlives the tests.
+        self._epmd = self._spawn("epmd", "-address", "127.0.0.1")
+        wait_until(lambda: accepts_connections(epmd_port))
+        self._server = None
+
+    def start(self):
+        self._server = self._spawn(self._program)
+
+        def is_up():
+            assert self._server.poll() is None, (self._folder / "output").read_text()
+            return accepts_connections(self.port) and accepts_connections(self.tls_port)
+
+        wait_until(is_up, timeout=90)
+
+    def kill(self):
+        if self._server and self._server.poll() is None:
+            os.killpg(self._server.pid, signal.SIGKILL)
+            self._server.wait()
+            wait_until(lambda: not accepts_connections(self.port))
+
+    def close(self):
+        self.kill()
+        self._epmd.kill()
+        self._epmd.wait()
+
+    def ctl(self, *arguments):
+        command = [self._program.with_name("rabbitmqctl"), "--silent", *arguments]
+        done = subprocess.run(command, env=self._environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def _spawn(self, *command):
+        with (self._folder / "output").open("ab") as output:
+            return subprocess.Popen(
+                command,
+                env=self._environment,
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
