@@ -45,6 +45,8 @@ class Mailbox(Generic[T]):
     """Any thread posts; `deliver` gets all that has gathered, on the loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, deliver: Callable[[list[T]], None]) -> None:
+        self.linger = 0.0
+        """After a delivery, gather for this many seconds before the next."""
         self._loop = loop
         self._deliver = deliver
         self._items: deque[T] = deque()
@@ -55,10 +57,16 @@ class Mailbox(Generic[T]):
         self._items.append(item)
         if not self._scheduled:
             self._scheduled = True
-            self._loop.call_soon_threadsafe(self.drain, context=self._context)
+            self._loop.call_soon_threadsafe(self._on_wakeup, context=self._context)
+
+    def _on_wakeup(self) -> None:
+        if self.linger and self._items:
+            self._loop.call_later(self.linger, self._on_wakeup, context=self._context)
+        else:
+            self._scheduled = False
+        self.drain()
 
     def drain(self) -> None:
-        self._scheduled = False
         if items := [self._items.popleft() for _ in range(len(self._items))]:
             self._deliver(items)
 

@@ -1,5 +1,6 @@
 """`messenger consume`."""
 
+import gc
 import io
 import logging
 import sys
@@ -80,6 +81,7 @@ def consume(
             stop_when_empty=stop_when_empty,
         )
         _configure_logging(quiet, as_json or log_format is LogFormat.JSON)
+        gc.freeze()  # What is loaded by now stays, so spare the collector from walking it.
         worker.run()
 
 

@@ -24,6 +24,7 @@ from messenger.worker.prefetch import Prefetch
 logger = logging.getLogger("messenger.worker")
 
 _IDLE_WAIT = 1.0
+_ACK_LINGER = 0.005
 _EMPTY_CHECK_INTERVAL = 0.05
 _STOP_PATIENCE = 2.0
 
@@ -165,6 +166,8 @@ class Feed:
             self.settled_at = monotonic()
             self.held.difference_update(delivery for delivery, _ in batch)
             self._prefetch.finished(len(batch))
+            # With a deep window no handler waits on an ack, and fewer acks mean fewer wake-ups.
+            self._settled.linger = _ACK_LINGER if self._prefetch.is_deep else 0
             self._has_room.set()
 
     async def _insist(

@@ -18,6 +18,10 @@ class Prefetch:
         self._finished = 0
         self._since = monotonic()
 
+    @property
+    def is_deep(self) -> bool:
+        return self.window >= max(128, 4 * self._slots)
+
     def received(self, count: int, size: int) -> None:
         # Large messages count at once; it takes a run of small ones to forget them.
         self._message_bytes = max(size / count, self._message_bytes * 0.9)
