@@ -72,9 +72,7 @@ def make_bus(name: str, **retry: float) -> Bus:
 async def main() -> None:
     name = f"bench{token_hex(4)}"
     logging.disable(logging.WARNING)
-    print(
-        "| Past the window, ms | Least | Median | 99th | Most |\n|---|--:|--:|--:|--:|"
-    )
+    print("| Past the window, ms | Least | Median | 99th | Most |\n|---|--:|--:|--:|--:|")
     try:
         async with make_bus(name) as bus:
             await bus.asetup()

@@ -163,10 +163,14 @@ class Dispatcher:
     async def _send_follow_ons(self, attempt: Attempt) -> None:
         """One that cannot be sent fails the handler that asked for it."""
         for handler, success in attempt.successes.items():
-            if success.follow_ons:
+            if not success.follow_ons:
+                continue
+            try:
                 for result in await self.dispatch_all(success.follow_ons):
-                    if isinstance(result, BaseException):
-                        attempt.errors.setdefault(handler, result)
+                    if isinstance(result, Exception):
+                        raise result
+            except BaseException as error:
+                attempt.note(handler, error)
 
     async def dispatch_all(self, envelopes: Sequence[AnyEnvelope]) -> list[AnyEnvelope | Exception]:
         """Dispatch in order, with the sends overlapping. Gives each one's envelope or error."""

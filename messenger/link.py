@@ -12,7 +12,7 @@ from dataclasses import replace
 from time import monotonic, time
 from weakref import WeakSet
 
-from tenacity import AsyncRetrying, retry_if_result, stop_before_delay, wait_exponential_jitter
+from tenacity import AsyncRetrying, retry_if_result, stop_before_delay, wait_random_exponential
 
 from messenger import headers as wire
 from messenger.errors import (
@@ -123,7 +123,7 @@ class Link:
         if (remaining := deadline - monotonic() - _SHORTEST_TRY) > 0:
             await AsyncRetrying(
                 retry=retry_if_result(bool),
-                wait=wait_exponential_jitter(0.05, max=1, jitter=0.05),
+                wait=wait_random_exponential(multiplier=0.05, max=1, min=0.02),
                 stop=stop_before_delay(remaining),
                 retry_error_callback=lambda _: None,
             )(resend)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from messenger import Bus
+from messenger.dsn import Dsn
 from support import servers
 from support.project import Project
 from support.rabbit import delete_topology
@@ -76,7 +77,7 @@ class BusMaker:
             bus.close()
             settings = bus.application.settings
             for name, transport in settings.transports.items():
-                if amqp_url and transport.dsn.get_secret_value().startswith(amqp_url):
+                if amqp_url and Dsn.parse(transport.dsn.get_secret_value()).scheme == "amqp":
                     key = (transport.dsn.get_secret_value(), settings.name)
                     declared.setdefault(key, []).append((name, transport.options))
         for (dsn, name), transports in declared.items():

@@ -151,9 +151,14 @@ class Settings(StrictModel):
 def json_schema() -> dict[str, Any]:
     """For editors: the settings as a file may hold them, wrapped or by environment."""
     schema = Settings.model_json_schema()
+    annotations = ("default", "description")
+    variable = {"type": "string", "pattern": r"\$\{|%env\("}
     for model in (schema, *schema["$defs"].values()):
         for field in model.get("properties", {}).values():
             field.pop("title", None)
+            if field.get("type") in ("integer", "number", "boolean") or "pattern" in str(field):
+                rules = {key: field.pop(key) for key in list(field) if key not in annotations}
+                field["anyOf"] = [rules, variable]
     wrapper = {"type": "object", "properties": {"messenger": {"$ref": "#"}}}
     schema["properties"]["framework"] = wrapper
     schema["patternProperties"] = {"^when@": {"$ref": "#"}, "^x-": {}}

@@ -25,7 +25,6 @@ from messenger.transport import (
     CanBrowse,
     CanCount,
     CanPurge,
-    CanSetUp,
     Delivery,
     Packet,
     Receiver,
@@ -252,12 +251,12 @@ class TransportConformance:
         driver.send("after")
         assert _ids(driver.take(driver.receiver(), 2)) == ["before", "after"]
 
-    def test_setting_up_again_keeps_the_messages(self, driver: Driver) -> None:
-        if not isinstance(driver.transport, CanSetUp):
-            pytest.skip("it has nothing to set up")
-        call_io(driver.transport.setup())
-        driver.send("a")
-        call_io(driver.transport.setup())
+    def test_setting_up_again_keeps_the_messages(self, make_bus: Callable[..., Bus]) -> None:
+        bus = make_bus()
+        bus.setup()
+        bus.dispatch(Probe(number=1), id="a")
+        bus.setup()
+        driver = Driver(bus.application.links["t"].transport)
         assert driver.ready_now(driver.receiver()) == ["a"]
 
     def test_it_counts_what_it_can_tell(self, driver: Driver) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential_jitter
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
 from messenger.errors import TransportError
 from messenger.link import Link
@@ -210,7 +210,7 @@ def _backing_off(stopping: asyncio.Event, *, give_up: bool = False) -> AsyncRetr
 
     return AsyncRetrying(
         retry=retry_if_exception_type(TransportError),
-        wait=wait_exponential_jitter(0.1, max=3, jitter=0.2),
+        wait=wait_random_exponential(multiplier=0.2, max=3, min=0.1),
         stop=should_stop,
         sleep=lambda seconds: wait_for_event(stopping, seconds),
         reraise=True,

@@ -168,7 +168,10 @@ class Worker:
             self.stop(reason)
         self._free_slots += 1
         self._fill_slots()
-        await self._settle(feed, delivery, outcome)
+        if outcome.successors:  # This waits, so do it in a task that no handler can cancel.
+            self._spawn(self._settle(feed, delivery, outcome))
+        else:
+            await self._settle(feed, delivery, outcome)
 
     async def _settle(self, feed: Feed, delivery: Delivery, outcome: Outcome) -> None:
         """Acknowledge only once every successor is confirmed. Until then, hold the delivery."""
@@ -198,6 +201,10 @@ class Worker:
 
     async def _drain(self) -> None:
         self._stopping.set()
+        if self._tasks:
+            logger.info(
+                "Stopping (%s) once %d in hand have finished.", self._reason, len(self._tasks)
+            )
         await asyncio.gather(*(acall_io(feed.stop()) for feed in self._feeds))
         while self._tasks:
             await asyncio.wait(self._tasks)

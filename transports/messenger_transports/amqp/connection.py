@@ -12,6 +12,7 @@ import aio_pika
 from aiormq import Channel
 from aiormq import exceptions as amqp_errors
 from aiormq.abc import AbstractConnection
+from yarl import URL
 
 from messenger.errors import TransportError, TransportUnavailable
 from messenger_transports.amqp.options import Server
@@ -102,10 +103,16 @@ class Connection:
             context = tls.context() if tls else None
         except OSError as error:
             raise TransportError(f"Cannot load the TLS cacert, cert or key: {error}.") from None
-        async with asyncio.timeout(self.server.connect_timeout):
-            self._connection = await aio_pika.connect(self.server.url(), ssl_context=context)
-        assert self._connection.transport is not None
-        return self._connection.transport.connection
+        connection = aio_pika.Connection(URL(self.server.url()), ssl_context=context)
+        try:
+            async with asyncio.timeout(self.server.connect_timeout):
+                await connection.connect()
+        except BaseException:
+            await connection.close()  # Or its finalizer would, on whichever thread collects it.
+            raise
+        self._connection = connection
+        assert connection.transport is not None
+        return connection.transport.connection
 
     def _translate(self, error: BaseException) -> TransportError:
         server, text = self.server, reply_text(error)

@@ -77,12 +77,14 @@ class AmqpReceiver:
     async def _wait(self, subscription: Subscription, seconds: float) -> None:
         if subscription.arrived or self._stopped or await subscription.arrival(seconds or _BRIEFLY):
             return
-        # With no wait, silence may only mean a slow broker, so ask it.
-        if not seconds and not subscription.broken:
-            async with self._connection.asking():
-                is_drained = await subscription.is_drained()
-            if not (is_drained or subscription.arrived or self._stopped):
-                await subscription.arrival(_PATIENCE)
+        if subscription.broken or self._stopped:
+            return
+        async with self._connection.asking():
+            await subscription.check_pulse()
+            # With no wait, silence may only mean a slow broker, so ask it.
+            more_to_come = not seconds and not await subscription.is_drained()
+        if more_to_come and not (subscription.arrived or self._stopped):
+            await subscription.arrival(_PATIENCE)
 
     async def _settle(self, deliveries: Sequence[Delivery], *, requeue: bool) -> None:
         # A delivery that is not lost belongs to the current subscription.

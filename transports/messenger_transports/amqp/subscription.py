@@ -23,6 +23,7 @@ _BROKER_PREFIXES = ("x-first-death-", "x-last-death-", LADDER_HEADER_PREFIX)
 
 _LONGEST_WIND_DOWN = 1.0
 _SETTLING_TIME = 0.1
+_PULSE_INTERVAL = 1.5
 
 _REJECTIONS = {
     "rejected": "A consumer rejected it.",
@@ -47,7 +48,8 @@ class Subscription:
         self._last_tag = 0
         self._handovers = [0]  # The last tag before each consumer that still has any unsettled.
         self._credit = 0  # How many more the broker may send to the current consumer.
-        self._settled_at = 0.0
+        self._settled_at = self._pulse_due = 0.0
+        self._suspect_since_tag: int | None = None
         self._changing = asyncio.Lock()
         self._closed = channel.closing
         self._closed.add_done_callback(self._on_closed)
@@ -84,6 +86,20 @@ class Subscription:
         last_tag = self._last_tag
         is_empty = not await self.count_ready() and not await self.count_ready()
         return is_empty and self._last_tag == last_tag
+
+    async def check_pulse(self) -> None:
+        """For when nothing arrives. A quorum queue that is deleted and at once declared again
+        never tells its consumers, which would then wait for ever."""
+        if self._unsettled or self.broken or monotonic() < self._pulse_due:
+            return
+        self._pulse_due = monotonic() + _PULSE_INTERVAL
+        last_tag = self._last_tag
+        queue = await self._channel.queue_declare(self._queue, passive=True)
+        suspect = None if queue.consumer_count else last_tag
+        # Twice with nothing between, since a busy broker may answer with zeros.
+        if suspect == self._suspect_since_tag == self._last_tag:
+            self._break("the queue no longer knows this consumer")
+        self._suspect_since_tag = suspect
 
     def take(self, limit: int) -> list[Delivery]:
         return [self.arrived.popleft() for _ in range(min(limit, len(self.arrived)))]

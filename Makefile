@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test test-containers lint format bench schema
+
+demo: $(INSTALLED)
+	@$(BIN)/python -m examples.shop.demo
+
+test: lint
+	$(BIN)/pytest
+
+test-containers: lint
+	@docker info >/dev/null 2>&1 || { echo "No Docker engine answers." >&2; exit 1; }
+	MESSENGER_TEST_CONTAINERS=1 $(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+bench: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/delays.py
+
+schema: $(INSTALLED)
+	$(BIN)/python -c 'import json, messenger.settings.models as m; \
+		print(json.dumps(m.json_schema(), indent=2))' > config/messenger.schema.json
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

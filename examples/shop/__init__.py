@@ -1,0 +1,1 @@
+"""A small shop. `make demo` runs it with config/messenger.yaml."""
