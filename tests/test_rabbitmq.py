@@ -190,13 +190,17 @@ def test_a_full_queue_refuses_and_every_accepted_message_is_handled(
 def test_a_deleted_queue_is_declared_again_by_producer_and_worker(project, amqp_url):
     bus = project.configure(amqp_url)
     bus.dispatch(Job(number=0))
-    worker = project.start_worker()
+    project.start_worker()
     project.wait_for_runs(1)
     with channel_to(amqp_url) as channel:
         channel.queue_delete(f"{project.name}.async")
-    bus.dispatch(Job(number=1, fail_times=1))
-    worker.wait_for_log("Consuming", times=2)
-    assert [run["number"] for run in project.wait_for_runs(3)] == [0, 1, 1]
+
+    def is_accepted():
+        with suppress(MessageRejected):  # While the old queue is going, the broker may refuse.
+            return bus.dispatch(Job(number=1, fail_times=1))
+
+    wait_until(is_accepted)
+    wait_until(lambda: (1, 2) in [(run["number"], run["attempt"]) for run in project.runs()])
 
 
 def test_without_auto_setup_nothing_is_declared_until_setup(make_bus, amqp_url):

@@ -13,6 +13,7 @@ from messenger_transports.amqp.subscription import Subscription
 
 _BRIEFLY = 0.01
 _PATIENCE = 2.0
+_RENEWAL_INTERVAL = 60.0
 
 
 class AmqpReceiver:
@@ -22,6 +23,7 @@ class AmqpReceiver:
         self._queue = queue
         self._subscription: Subscription | None = None
         self._stopped = False
+        self._renewable_at = 0.0
 
     async def subscribe(self) -> Subscription:
         async with self._connection.asking():
@@ -33,6 +35,14 @@ class AmqpReceiver:
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
         if self._stopped:
             return self._subscription.take(limit) if self._subscription else []
+        if (
+            self._subscription
+            and self._subscription.may_be_deaf()
+            and monotonic() > self._renewable_at
+        ):
+            self._renewable_at = monotonic() + _RENEWAL_INTERVAL
+            self._declarer.forget()
+            await self.close()
         subscription = self._subscription or await self.subscribe()
         try:
             if subscription.prefetch != prefetch and not (subscription.broken or self._stopped):
@@ -77,13 +87,12 @@ class AmqpReceiver:
     async def _wait(self, subscription: Subscription, seconds: float) -> None:
         if subscription.arrived or self._stopped or await subscription.arrival(seconds or _BRIEFLY):
             return
-        if subscription.broken or self._stopped:
+        if seconds or subscription.broken or self._stopped:
             return
+        # With no wait, silence may only mean a slow broker, so ask it.
         async with self._connection.asking():
-            await subscription.check_pulse()
-            # With no wait, silence may only mean a slow broker, so ask it.
-            more_to_come = not seconds and not await subscription.is_drained()
-        if more_to_come and not (subscription.arrived or self._stopped):
+            is_drained = await subscription.is_drained()
+        if not is_drained and not (subscription.arrived or self._stopped):
             await subscription.arrival(_PATIENCE)
 
     async def _settle(self, deliveries: Sequence[Delivery], *, requeue: bool) -> None:

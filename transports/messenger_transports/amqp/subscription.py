@@ -23,7 +23,7 @@ _BROKER_PREFIXES = ("x-first-death-", "x-last-death-", LADDER_HEADER_PREFIX)
 
 _LONGEST_WIND_DOWN = 1.0
 _SETTLING_TIME = 0.1
-_PULSE_INTERVAL = 1.5
+_QUIET = 4.0
 
 _REJECTIONS = {
     "rejected": "A consumer rejected it.",
@@ -48,8 +48,7 @@ class Subscription:
         self._last_tag = 0
         self._handovers = [0]  # The last tag before each consumer that still has any unsettled.
         self._credit = 0  # How many more the broker may send to the current consumer.
-        self._settled_at = self._pulse_due = 0.0
-        self._suspect_since_tag: int | None = None
+        self._settled_at = 0.0
         self._changing = asyncio.Lock()
         self._closed = channel.closing
         self._closed.add_done_callback(self._on_closed)
@@ -87,19 +86,12 @@ class Subscription:
         is_empty = not await self.count_ready() and not await self.count_ready()
         return is_empty and self._last_tag == last_tag
 
-    async def check_pulse(self) -> None:
-        """For when nothing arrives. A quorum queue that is deleted and at once declared again
-        never tells its consumers, which would then wait for ever."""
-        if self._unsettled or self.broken or monotonic() < self._pulse_due:
-            return
-        self._pulse_due = monotonic() + _PULSE_INTERVAL
-        last_tag = self._last_tag
-        queue = await self._channel.queue_declare(self._queue, passive=True)
-        suspect = None if queue.consumer_count else last_tag
-        # Twice with nothing between, since a busy broker may answer with zeros.
-        if suspect == self._suspect_since_tag == self._last_tag:
-            self._break("the queue no longer knows this consumer")
-        self._suspect_since_tag = suspect
+    def may_be_deaf(self) -> bool:
+        """When a quorum queue is deleted and declared again, RabbitMQ 3 moves its consumers over
+        without a word, and then swallows as many messages as each had been sent before."""
+        version = str(self._channel.connection.server_properties.get("version"))
+        is_quiet = not self._unsettled and monotonic() > self._settled_at + _QUIET
+        return version.startswith("3.") and self._last_tag > 0 and is_quiet
 
     def take(self, limit: int) -> list[Delivery]:
         return [self.arrived.popleft() for _ in range(min(limit, len(self.arrived)))]
