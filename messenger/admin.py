@@ -19,10 +19,12 @@ class Stats:
     """In its dead-letter queues. Those in a failure transport count as that one's."""
 
 
-async def set_up(links: Iterable[Link]) -> None:
+async def set_up(links: Iterable[Link]) -> list[str]:
+    warnings = []
     for link in links:
         if isinstance(transport := link.transport, CanSetUp):
-            await transport.setup()
+            warnings += await transport.setup()
+    return warnings
 
 
 async def count(links: Iterable[Link], failure_transports: Collection[str]) -> dict[str, Stats]:

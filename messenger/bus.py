@@ -129,12 +129,12 @@ class Bus:
         """The parked messages, to `show`, `retry` or `remove`."""
         return FailedMessages(self.application.links, self.application.failure_transports)
 
-    def setup(self, *transports: str) -> None:
-        """Create the queues, exchanges and tables, even under `auto_setup: false`."""
-        call_io(admin.set_up(self.application.links_named(transports)))
+    def setup(self, *transports: str) -> list[str]:
+        """Create the queues, exchanges and tables. Gives warnings of what would not be durable."""
+        return call_io(admin.set_up(self.application.links_named(transports)))
 
-    async def asetup(self, *transports: str) -> None:
-        await acall_io(admin.set_up(self.application.links_named(transports)))
+    async def asetup(self, *transports: str) -> list[str]:
+        return await acall_io(admin.set_up(self.application.links_named(transports)))
 
     def stats(self, *transports: str) -> dict[str, admin.Stats]:
         app = self.application

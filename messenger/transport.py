@@ -137,8 +137,11 @@ class Transport(Protocol):
 
 @runtime_checkable
 class CanSetUp(Protocol):
-    async def setup(self) -> None:
-        """Create all that the transport needs, even under `auto_setup: false`. Safe to repeat."""
+    async def setup(self) -> list[str]:
+        """Create all that the transport needs, even under `auto_setup: false`. Safe to repeat.
+
+        Gives a sentence for each way in which a confirmed message could still be lost.
+        """
 
 
 @runtime_checkable

@@ -128,6 +128,13 @@ def test_failed_messages_are_shown_replayed_and_removed(project, durable_dsn):
     assert project.run("failed", "show").stdout == "No failed messages.\n"
 
 
+def test_setup_reports_a_queue_that_a_broker_crash_can_empty(project, amqp_url):
+    project.configure(amqp_url, {"queue_type": "classic"})
+    assert f"{project.name}.async is a classic queue" in project.run("setup").stderr
+    project.configure(amqp_url, name=f"{project.name}2")
+    assert project.run("setup").stderr == ""
+
+
 def test_debug_needs_no_broker_and_lists_unrouted_messages(project):
     project.configure("amqp://user:hunter2@127.0.0.1:1", routing={"job": "async"})
     text = project.run("debug").stdout

@@ -141,6 +141,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, variant):
         ("sqlite:///var/queue.db", "amqp://u:12#hunter2@host:port", 5, "Percent-encode"),
         ("sqlite:///var/queue.db", "amqp://u:hunter2@host: 5672", 5, "not valid YAML"),
         ("sqlite:///var/queue.db", "amqp://u:hunter2@host?cacert=ca.pem", 4, "amqps://"),
+        ("name: shop", "name:\u00a0shop", 1, "no-break space"),
         ("  async:", "\tasync:", 4, "spaces, not tabs"),
         ("name: shop", "name: !!python/object/apply:os.getcwd []", 1, "name"),
         ("routing:", "failure_transport: failed\nrouting:", 9, "no transport 'failed'"),

@@ -40,7 +40,8 @@ def setup(transports: Transports = None, config: Config = None) -> None:
     """Create the queues, exchanges and tables. Safe to repeat."""
     with Bus.from_yaml(config) as bus:
         for link in bus.application.links_named(transports or ()):
-            bus.setup(link.name)
+            for warning in bus.setup(link.name):
+                print_note(f"Warning: {warning}")
             print(f"Set up {link.name} on {bus.application.dsns[link.name]}")
 
 

@@ -123,8 +123,9 @@ def _check_lines(message_class: type, longest: int, checked: IO[bytes]) -> "arra
             decode_message(message_class, stripped)
         except UndecodableMessage as error:
             hint = " Give one JSON object a line, in UTF-8." if "Invalid JSON" in str(error) else ""
+            problem = str(error).rstrip(".").replace("at line 1 column", "at column")
             raise InvalidMessage(
-                f"Line {number}: {str(error).rstrip('.')}.{hint} Nothing was dispatched."
+                f"Line {number}: {problem}.{hint} Nothing was dispatched."
             ) from None
         checked.write(stripped + b"\n")
         numbers.append(number)

@@ -57,6 +57,9 @@ def read(file: Path) -> Value:
         return _Reader(file, loader).value(node, 1, 0) if node else Value(None, 1)
     except yaml.MarkedYAMLError as error:
         # Never str(error): it quotes the line, which may hold a password.
+        if (place := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+            problem = "this has a no-break space, as pasted text often does. Retype the spaces"
+            raise problem_at(file, content.count(b"\n", 0, place) + 1, problem) from None
         mark = error.problem_mark or error.context_mark
         raise problem_at(file, mark.line + 1 if mark else 1, _explain(error)) from None
     except yaml.reader.ReaderError as error:
@@ -137,6 +140,8 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
         hint = "Indent with spaces, not tabs"
     elif "'%'" in problem:
         hint = "Quote a value that starts with %, as in '%env(MESSENGER_DSN)%'"
+    elif "'`'" in problem:
+        hint = "Remove the ``` lines"
     elif "alias" in problem:
         hint = "Quote a key or value that starts with *, as in '*'"
     elif "flow" in problem:

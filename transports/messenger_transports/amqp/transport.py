@@ -12,7 +12,7 @@ from messenger_transports.amqp.declarer import Declarer
 from messenger_transports.amqp.options import AmqpOptions, Server
 from messenger_transports.amqp.publisher import Publisher
 from messenger_transports.amqp.receiver import AmqpCursor, AmqpReceiver
-from messenger_transports.amqp.topology import Topology
+from messenger_transports.amqp.topology import Queue, Topology
 
 if TYPE_CHECKING:
     from messenger_transports.amqp.blocking import BlockingPublisher
@@ -56,10 +56,16 @@ class AmqpTransport:
         await receiver.subscribe()
         return receiver
 
-    async def setup(self) -> None:
+    async def setup(self) -> list[str]:
         async with self._consuming.asking():
             await self._consuming.declare(self._topology.for_work())
             await self._consuming.declare(self._topology.for_delays())
+        return [
+            f"{queue.name} is a classic queue, which confirms a message before it is on disk. "
+            "A crash of the broker can lose the newest."
+            for queue in self._topology.for_work()
+            if isinstance(queue, Queue) and queue.arguments["x-queue-type"] == "classic"
+        ]
 
     async def count(self, queue: str) -> Counts:
         return Counts(await self._count_ready(queue), delayed=None, in_flight=None)

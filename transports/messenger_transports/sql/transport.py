@@ -58,10 +58,11 @@ class SqlTransport:
         await self.run(partial(self.table.has_ready, queue), writes=False)
         return SqlReceiver(self, queue)
 
-    async def setup(self) -> None:
+    async def setup(self) -> list[str]:
         await self._on_thread(
             partial(self._database.transact, self.table.create, _TIMEOUT, writes=True)
         )
+        return []
 
     async def count(self, queue: str) -> Counts:
         return await self.run(partial(self.table.count, queue), writes=False)
