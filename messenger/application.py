@@ -90,6 +90,14 @@ class Application:
         ]
         return [self.links[name] for name in dict.fromkeys(names or every)]
 
+    def links_to_purge(self, names: Sequence[str]) -> list[Link]:
+        if holding := self.failure_transports.intersection(names):
+            raise RoutingError(
+                f"{min(holding)!r} holds the parked messages. "
+                "To delete those, use `messenger failed remove --all`."
+            )
+        return self.links_named(names, with_failures=False)
+
     def worker(self, transports: Sequence[str], options: WorkerOptions) -> Worker:
         limits = Limits(options)
         sources = [
@@ -138,7 +146,6 @@ class Application:
                 transport.options,
                 self.origin.root,
                 self.origin.dialect,
-                holds_failures=name in self.failure_transports,
             )
             return Link(
                 name,

@@ -1,5 +1,6 @@
 """`dispatch_many`: a stream of messages sent a chunk at a time, in flat memory."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from time import monotonic
@@ -69,9 +70,10 @@ class Bulk:
         self._chunk: dict[int, Envelope[Any]] = {}
         self._chunk_size = _FIRST_CHUNK
         self._chunk_ends = monotonic() + _CHUNK_SECONDS
-        self._read = 0
+        self._read = self._unanswered = 0
         self._refused: list[Refusal] = []
         self._hit_outage = False
+        self._flushing = asyncio.Lock()
 
     def run(self, messages: Iterator[Any]) -> int:
         # The input is read here, outside any loop: it may be a database cursor.
@@ -79,7 +81,7 @@ class Bulk:
             for message in messages:
                 if self._add(message) and not run_blocking(self._flush()):
                     return self._result(unread=messages)
-        except Exception as error:
+        except BaseException as error:
             run_blocking(self._flush())
             self._note_progress(error)
             raise
@@ -87,18 +89,30 @@ class Bulk:
         return self._result(unread=None)
 
     async def arun(self, messages: Iterator[Any] | AsyncIterator[Any]) -> int:
+        stream = messages if isinstance(messages, AsyncIterator) else _lift(messages)
+        idle_flusher = asyncio.create_task(self._flush_while_idle())
         try:
-            async for message in (
-                messages if isinstance(messages, AsyncIterator) else _lift(messages)
-            ):
-                if self._add(message) and not await self._flush():
+            async for message in stream:
+                if self._add(message) and not await asyncio.shield(self._flush_in_turn()):
                     return self._result(unread=messages)
-        except Exception as error:
-            await self._flush()
+        except BaseException as error:
+            await asyncio.shield(self._flush_in_turn())
             self._note_progress(error)
             raise
-        await self._flush()
+        finally:
+            idle_flusher.cancel()
+        await asyncio.shield(self._flush_in_turn())
         return self._result(unread=None)
+
+    async def _flush_while_idle(self) -> None:
+        while True:
+            await asyncio.sleep(_CHUNK_SECONDS)
+            if self._chunk and monotonic() > self._chunk_ends:
+                await asyncio.shield(self._flush_in_turn())
+
+    async def _flush_in_turn(self) -> bool:
+        async with self._flushing:
+            return await self._flush()
 
     def _add(self, message: object) -> bool:
         """True when the chunk should go: it is full, or the input is slow."""
@@ -113,7 +127,9 @@ class Bulk:
         """True if it is worth going on."""
         chunk, self._chunk = self._chunk, {}
         bytes_before = self._dispatcher.sender.bytes_encoded
+        self._unanswered += len(chunk)
         results = await self._dispatcher.dispatch_all(list(chunk.values()))
+        self._unanswered -= len(chunk)
         for (index, envelope), result in zip(chunk.items(), results, strict=True):
             if isinstance(result, Exception):
                 self._refused.append(Refusal(index, envelope.message, result))
@@ -130,12 +146,14 @@ class Bulk:
             raise DispatchManyError(self._read - len(self._refused), self._refused, unread)
         return self._read
 
-    def _note_progress(self, error: Exception) -> None:
-        """The input itself raised. All that it gave before has been sent; say how that went."""
+    def _note_progress(self, error: BaseException) -> None:
+        """The input raised, or the call was interrupted. Say how far it had got."""
         if not isinstance(error, DispatchManyError):
             refused = sorted(refusal.index for refusal in self._refused)
             but = f", except those at index {refused}" if refused else ""
-            error.add_note(f"The {self._read:,} messages before this were dispatched{but}.")
+            error.add_note(
+                f"The first {self._read - self._unanswered:,} messages were dispatched{but}."
+            )
 
 
 async def _lift(messages: Iterator[Any]) -> AsyncIterator[Any]:

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-import weakref
 from collections.abc import AsyncIterable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import cached_property
@@ -146,11 +145,10 @@ class Bus:
 
     def purge(self, *transports: str) -> dict[str, int]:
         """Delete the waiting messages, and say how many. Parked ones stay."""
-        return call_io(admin.purge(self.application.links_named(transports, with_failures=False)))
+        return call_io(admin.purge(self.application.links_to_purge(transports)))
 
     async def apurge(self, *transports: str) -> dict[str, int]:
-        links = self.application.links_named(transports, with_failures=False)
-        return await acall_io(admin.purge(links))
+        return await acall_io(admin.purge(self.application.links_to_purge(transports)))
 
     def close(self) -> None:
         """Disconnect. Nothing is lost without it, and a later call connects again."""
@@ -189,9 +187,6 @@ class Bus:
             bus = self if name == application.default_bus else object.__new__(type(self))
             bus.name, bus.application, bus._buses = name, application, buses
             buses[name] = bus
-        weakref.finalize(
-            application, _start_closing, list(application.links.values())
-        ).atexit = False
         # While a module is being imported, the handlers may be waiting to import this very bus.
         if not _is_importing():
             self.check()

@@ -1,5 +1,6 @@
 """Turning an envelope into a JSON body with headers, and back."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -31,13 +32,25 @@ class Codec:
             raise InvalidMessage(f"{self.name} cannot be written as JSON: {problem}") from None
         self._validator = adapter.validator
         self._serializer = adapter.serializer
+        nodes = list(_nodes(adapter.core_schema))
+        # An alias that only one direction knows would turn the field into its default.
+        self._by_alias = all(
+            n.get("serialization_alias") == n.get("validation_alias") for n in nodes
+        )
+        self._nulls_infinity = any(n.get("type") in ("float", "any") for n in nodes) and any(
+            n.get("config", {}).get("ser_json_inf_nan", "null") == "null"
+            for n in nodes
+            if n.get("type") in ("model", "dataclass")
+        )
 
     def dump(self, message: object) -> bytes:
         """The JSON, proved readable: a dataclass or `model_copy` has had no validation yet."""
         try:
-            body = self._serializer.to_json(message, by_alias=True, round_trip=True, warnings=False)
-            if _MASK in body:
-                body = self._dump_with_secrets(message)
+            body = self._serializer.to_json(
+                message, by_alias=self._by_alias, round_trip=True, warnings=False
+            )
+            if _MASK in body or (self._nulls_infinity and b"null" in body):
+                body = self._dump_restoring(message)
             self.load(body)
         except ValidationError as invalid:
             raise InvalidMessage(f"This {self.name} is invalid: {summarize(invalid)}") from None
@@ -48,25 +61,35 @@ class Codec:
     def load(self, body: bytes | str) -> Any:
         return self._validator.validate_json(body, by_alias=True, by_name=True)
 
-    def _dump_with_secrets(self, message: object) -> bytes:
-        """Pydantic masks a `SecretStr` in JSON, which would hand the worker the mask."""
-        plain, masked = (
+    def _dump_restoring(self, message: object) -> bytes:
+        """Pydantic writes a secret as its mask and, by default, infinity and NaN as null."""
+        plain, written = (
             self._serializer.to_python(
-                message, mode=mode, by_alias=True, round_trip=True, warnings=False
+                message, mode=mode, by_alias=self._by_alias, round_trip=True, warnings=False
             )
             for mode in ("python", "json")
         )
-        return to_json(_unmask(plain, masked))
+        return to_json(_restore(plain, written), inf_nan_mode="strings")
 
 
-def _unmask(plain: Any, masked: Any) -> Any:
+def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict) and isinstance(schema.get("type"), str):
+        yield schema
+    if isinstance(schema, dict | list | tuple):
+        for child in schema.values() if isinstance(schema, dict) else schema:
+            yield from _nodes(child)
+
+
+def _restore(plain: Any, written: Any) -> Any:
     if hasattr(plain, "get_secret_value"):
-        return plain.get_secret_value()
-    if isinstance(plain, dict) and isinstance(masked, dict) and len(plain) == len(masked):
-        return dict(zip(masked, map(_unmask, plain.values(), masked.values()), strict=True))
-    if isinstance(masked, list) and hasattr(plain, "__len__") and len(plain) == len(masked):
-        return list(map(_unmask, plain, masked))
-    return masked
+        if isinstance(secret := plain.get_secret_value(), bytes):
+            raise InvalidMessage("SecretBytes cannot be sent. Use SecretStr or bytes.")
+        return secret
+    if isinstance(plain, dict) and isinstance(written, dict) and len(plain) == len(written):
+        return dict(zip(written, map(_restore, plain.values(), written.values()), strict=True))
+    if isinstance(written, list) and hasattr(plain, "__len__") and len(plain) == len(written):
+        return list(map(_restore, plain, written))
+    return plain if written is None and isinstance(plain, float) else written
 
 
 @lru_cache(maxsize=4096)

@@ -5,15 +5,22 @@ import logging
 from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from messenger.envelope import Envelope, Status
 from messenger.errors import ConfigurationError, NoHandler
-from messenger.handlers.attempt import Attempt
+from messenger.handlers.attempt import Attempt, Deferred
 from messenger.handlers.handler import Handler
 from messenger.handlers.injection import Values
 from messenger.handlers.signals import Release
-from messenger.loops import offload_for_caller, offload_nowhere, run_blocking, run_without_loop
+from messenger.loops import (
+    Offload,
+    offload_for_caller,
+    offload_nowhere,
+    run_blocking,
+    run_without_loop,
+)
 from messenger.message import wire_name
 from messenger.pipeline import CallNext, Middleware, compose
 from messenger.sender import Sender
@@ -31,6 +38,14 @@ class BusPolicy:
     middleware: Sequence[Middleware] = ()
     handles: bool = True
     allow_no_handlers: bool = False
+
+
+@dataclass(frozen=True)
+class _Parent:
+    """A follow-on that runs inline is part of its parent's attempt, and has its last with it."""
+
+    offload: Offload
+    deferred: Deferred
 
 
 class Dispatcher:
@@ -66,13 +81,13 @@ class Dispatcher:
                 return self._dispatch_without_loop(envelope)
         return run_blocking(self._dispatch(self._blocking_stack, envelope))
 
-    def start(self, envelope: AnyEnvelope) -> Awaitable[AnyEnvelope]:
+    def start(self, envelope: AnyEnvelope, parent: _Parent | None = None) -> Awaitable[AnyEnvelope]:
         """Dispatch on the running loop. With no middleware, the send is under way on return."""
         if envelope.status is Status.SKIPPED:
             return _same(envelope)
         if not self.policy.middleware and not (route := self.sender.route(envelope)).runs_inline:
             return self.sender.start_send(envelope, route)
-        return self._dispatch(self._async_stack, envelope)
+        return self._dispatch(self._async_stack, envelope, parent)
 
     async def work(self, envelope: AnyEnvelope, attempt: Attempt, transport: str) -> None:
         """Handle a message that came from `transport`. How it went is left in `attempt`."""
@@ -86,6 +101,8 @@ class Dispatcher:
         self, handler: Handler, envelope: AnyEnvelope, attempt: Attempt
     ) -> None:
         try:
+            for deferred in attempt.deferred.get(handler, ()):
+                await deferred()
             error = attempt.errors[handler]
             for sent in await handler.run_on_failure(envelope, error, self._given, attempt.offload):
                 await self.start(sent)
@@ -110,25 +127,34 @@ class Dispatcher:
     def _dispatch_without_loop(self, envelope: AnyEnvelope) -> AnyEnvelope:
         attempt = Attempt(offload_nowhere)
         envelope = run_without_loop(self._run_stack(self._blocking_stack, envelope, attempt))
+        attempt.offload = offload_for_caller
         if attempt.errors or any(success.follow_ons for success in attempt.successes.values()):
             run_blocking(self._conclude(envelope, attempt))
         return envelope
 
-    async def _dispatch(self, stack: CallNext, envelope: AnyEnvelope) -> AnyEnvelope:
-        attempt = Attempt(offload_for_caller)
+    async def _dispatch(
+        self, stack: CallNext, envelope: AnyEnvelope, parent: _Parent | None = None
+    ) -> AnyEnvelope:
+        attempt = Attempt(parent.offload if parent else offload_for_caller)
         envelope = await self._run_stack(stack, envelope, attempt)
         if not isinstance(envelope, Envelope):
             raise ConfigurationError(
                 f"A middleware of the bus {self.name!r} did not return the envelope. "
                 "End it with `return await call_next(envelope)`."
             )
-        await self._conclude(envelope, attempt)
+        await self._conclude(envelope, attempt, parent)
         return envelope
 
-    async def _conclude(self, envelope: AnyEnvelope, attempt: Attempt) -> None:
+    async def _conclude(
+        self, envelope: AnyEnvelope, attempt: Attempt, parent: _Parent | None = None
+    ) -> None:
         await self._send_follow_ons(attempt)
         for handler, error in attempt.errors.items():
-            if handler and not isinstance(error, Release):
+            if handler is None or isinstance(error, Release):
+                continue
+            if parent:
+                parent.deferred.append(partial(self.run_on_failure, handler, envelope, attempt))
+            else:
                 await self.run_on_failure(handler, envelope, attempt)
         attempt.raise_errors()
 
@@ -165,19 +191,22 @@ class Dispatcher:
         for handler, success in attempt.successes.items():
             if not success.follow_ons:
                 continue
+            parent = _Parent(attempt.offload, attempt.deferred.setdefault(handler, []))
             try:
-                for result in await self.dispatch_all(success.follow_ons):
+                for result in await self.dispatch_all(success.follow_ons, parent):
                     if isinstance(result, Exception):
                         raise result
             except BaseException as error:
                 attempt.note(handler, error)
 
-    async def dispatch_all(self, envelopes: Sequence[AnyEnvelope]) -> list[AnyEnvelope | Exception]:
+    async def dispatch_all(
+        self, envelopes: Sequence[AnyEnvelope], parent: _Parent | None = None
+    ) -> list[AnyEnvelope | Exception]:
         """Dispatch in order, with the sends overlapping. Gives each one's envelope or error."""
         started: list[Awaitable[AnyEnvelope] | Exception] = []
         for envelope in envelopes:
             try:
-                pending = self.start(envelope)
+                pending = self.start(envelope, parent)
                 overlaps = self.policy.middleware and self.sender.is_routed(envelope)
                 started.append(asyncio.ensure_future(pending) if overlaps else pending)
             except Exception as error:

@@ -38,7 +38,7 @@ class Dsn:
             raise ConfigurationError(
                 f"the DSN's host or port cannot be read. {_ENCODING_HINT}"
             ) from None
-        if url.netloc and "@" in url.path + url.query:
+        if url.scheme != "sqlite" and "@" in url.path + url.query:
             # Part of the password would be taken for the host, and shown as the host.
             raise ConfigurationError(f"the DSN has an @ after its host. {_ENCODING_HINT}")
         return cls(

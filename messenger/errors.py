@@ -1,5 +1,6 @@
 """The errors that Messenger raises."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
@@ -12,7 +13,8 @@ class ConfigurationError(MessengerError):
     """A setting, handler or provider is wrong. `path` is the setting at fault, if one is."""
 
     def __init__(self, problem: str, path: Iterable[str | int] = ()) -> None:
-        super().__init__(problem)
+        # A DSN written where a name belongs would be quoted back, password and all.
+        super().__init__(re.sub(r"://\S*@", "://***@", problem))
         self.path = tuple(path)
 
 

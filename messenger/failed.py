@@ -62,7 +62,7 @@ _Page = list[tuple[FailedMessage, Delivery]]
 
 
 class FailedMessages:
-    """`bus.failed`. With no id and no filter, a call applies to every parked message."""
+    """`bus.failed`. With no id and no filter, `show` and `retry` take every parked message."""
 
     def __init__(self, links: Mapping[str, Link], failure_transports: Collection[str]) -> None:
         self._links = links
@@ -86,12 +86,14 @@ class FailedMessages:
     async def aretry(self, *ids: str, **selection: Unpack[Selection]) -> ReplayReport:
         return await acall_io(self._retry(ids, selection))
 
-    def remove(self, *ids: str, **selection: Unpack[Selection]) -> list[str]:
-        """Delete them for good, and give their ids."""
-        return call_io(self._remove(ids, selection))
+    def remove(self, *ids: str, all: bool = False, **selection: Unpack[Selection]) -> list[str]:
+        """Delete them for good, and give their ids. It takes ids, a filter or `all=True`."""
+        return call_io(self._remove(ids, all, selection))
 
-    async def aremove(self, *ids: str, **selection: Unpack[Selection]) -> list[str]:
-        return await acall_io(self._remove(ids, selection))
+    async def aremove(
+        self, *ids: str, all: bool = False, **selection: Unpack[Selection]
+    ) -> list[str]:
+        return await acall_io(self._remove(ids, all, selection))
 
     async def _show(
         self, ids: Sequence[str], limit: int | None, selection: Selection
@@ -134,7 +136,9 @@ class FailedMessages:
                 report.kept[message.id] = str(error)
         return sent
 
-    async def _remove(self, ids: Sequence[str], selection: Selection) -> list[str]:
+    async def _remove(self, ids: Sequence[str], all: bool, selection: Selection) -> list[str]:
+        if not (ids or all or any(selection.values())):  # A list of ids may happen to be empty.
+            return []
         removed: list[str] = []
         async with aclosing(self._pages(ids, selection)) as pages:
             async for cursor, page in pages:
@@ -145,6 +149,8 @@ class FailedMessages:
     async def _pages(
         self, ids: Sequence[str], selection: Selection, limit: int | None = None
     ) -> AsyncGenerator[tuple[Cursor, _Page], None]:
+        if unknown := selection.keys() - Selection.__annotations__.keys():
+            raise TypeError(f"there is no filter {min(unknown)!r}; ids are given by position")
         wanted = set(ids)
         cursors: list[tuple[_Place, Cursor]] = []
         try:

@@ -120,7 +120,7 @@ def for_replay(headers: Headers) -> Headers:
 
 
 def size(headers: Headers) -> int:
-    return sum(len(key.encode()) + len(str(value).encode()) for key, value in headers.items())
+    return sum(len(f"{k}{v}".encode(errors="backslashreplace")) for k, v in headers.items())
 
 
 def _bounded(headers: Headers) -> Headers:

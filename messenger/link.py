@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from time import monotonic, time
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 from tenacity import AsyncRetrying, retry_if_result, stop_before_delay, wait_random_exponential
 
@@ -24,7 +24,7 @@ from messenger.errors import (
     describe,
     suggest,
 )
-from messenger.loops import call_io, inherited, io_loop, start_io
+from messenger.loops import call_io, has_io_loop, inherited, io_loop, start_io
 from messenger.stamps import SentStamp
 from messenger.threads import Mailbox, resolve
 from messenger.transport import CanSendBlocking, Packet, Transport
@@ -58,6 +58,8 @@ class Link:
         self._batches: set[asyncio.Task[None]] = set()
         self._in_use = False
         self.queues = tuple(transport.queues)
+        self._close_if_dropped = finalize(self, _close_dropped, transport)
+        self._close_if_dropped.atexit = False
 
     @property
     def transport(self) -> Transport:
@@ -181,6 +183,12 @@ def _more_careful(earlier: SendResult, later: SendResult) -> SendResult:
     return earlier if later is not None and isinstance(earlier, OutcomeUnknown) else later
 
 
+def _close_dropped(transport: Transport) -> None:
+    """A bus that is made for each request and never closed must not leak its connections."""
+    if has_io_loop():
+        start_io(transport.close())
+
+
 @atexit.register
 def _say_goodbye() -> None:
     # Nothing is buffered, so this only spares the broker's log a dropped connection.
@@ -190,6 +198,7 @@ def _say_goodbye() -> None:
 def _after_fork() -> None:
     for link in _links:
         inherited.append(vars(link).copy())
+        link._close_if_dropped.detach()
         link._start_afresh()
 
 

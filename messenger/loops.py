@@ -39,11 +39,17 @@ _io_loop_lock = threading.Lock()
 
 def io_loop() -> asyncio.AbstractEventLoop:
     global _io_loop
+    if _io_loop is not None:  # Without the lock, as a finalizer may get here while it is held.
+        return _io_loop
     with _io_loop_lock:
         if _io_loop is None:
             _io_loop = new_event_loop()
             threading.Thread(target=_io_loop.run_forever, name="messenger-io", daemon=True).start()
         return _io_loop
+
+
+def has_io_loop() -> bool:
+    return _io_loop is not None
 
 
 def start_io(work: Coroutine[Any, Any, T]) -> Future[T]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from messenger.envelope import Envelope
-from messenger.errors import ConfigurationError
+from messenger.errors import ConfigurationError, describe
 from messenger.message import import_path
 
 CallNext = Callable[[Envelope[Any]], Awaitable[Envelope[Any]]]
@@ -48,10 +48,9 @@ def as_middleware(candidate: Any) -> Middleware:
 
 def build(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
-        inspect.signature(factory).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ConfigurationError(f"cannot build {name_of(factory)}: {error}") from None
-    return factory(*args, **kwargs)
+        return factory(*args, **kwargs)
+    except Exception as error:
+        raise ConfigurationError(f"building {name_of(factory)} raised {describe(error)}") from error
 
 
 def accepts(function: Callable[..., Any], argument_count: int) -> bool:

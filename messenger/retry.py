@@ -8,8 +8,9 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import AfterValidator, Field, WithJsonSchema, model_validator
 
 from messenger.envelope import Envelope
+from messenger.errors import ConfigurationError
 from messenger.imports import load
-from messenger.pipeline import name_of
+from messenger.pipeline import accepts, build, is_async, name_of
 from messenger.schema import StrictModel
 from messenger.units import LONGEST, Duration, RetryDuration, format_duration, to_seconds
 
@@ -65,8 +66,12 @@ class RetryStrategy(StrictModel):
         if self.service is None:
             return self
         service = load(self.service) if isinstance(self.service, str) else self.service
-        service = service() if isinstance(service, type) else service
-        return self.model_copy(update={"service": _path_or_callable(service)})
+        service = build(service) if isinstance(service, type) else service
+        if not callable(service) or is_async(service) or not accepts(service, 2):
+            raise ConfigurationError(
+                "a retry service is a plain `def` that takes (envelope, error)"
+            )
+        return self.model_copy(update={"service": service})
 
     def next_wait(
         self, envelope: Envelope[Any], error: BaseException, failing_for: float

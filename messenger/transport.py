@@ -84,7 +84,8 @@ class Receiver(Protocol):
         """Up to `limit` messages, oldest first, as soon as there is one.
 
         Gives none after `wait` seconds. With a `wait` of 0, none means that none is ready.
-        A broker that pushes should let no more than `prefetch` go unsettled.
+        A broker that pushes should let no more than `prefetch` go unsettled. With a
+        `prefetch` of 0, take nothing more from the broker, and give what had already arrived.
         """
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
@@ -217,8 +218,6 @@ class TransportConfig:
     root: Path = field(default_factory=Path.cwd)
     """Where relative paths start."""
     dialect: Dialect = "python"
-    holds_failures: bool = False
-    """It is a failure transport, so its work queues will be browsed, any number of times."""
 
     def parse(self, model: type[Options]) -> Options:
         """The options, overridden by the DSN's query."""

@@ -31,6 +31,7 @@ from messenger import (
 )
 from support.jobs import Job
 from support.servers import free_ports
+from support.waiting import wait_until
 
 
 class Order(Message, name="shop.order"):
@@ -218,6 +219,33 @@ def test_a_message_arrives_equal_to_what_was_sent(message):
     assert seen == [message]
 
 
+@dataclass
+class Reading:
+    value: float | None
+
+
+class Invoice(Message):
+    amount: int = Field(0, serialization_alias="amt")
+    reading: Reading | None = None
+
+
+@pytest.mark.parametrize(
+    "message",
+    [Invoice(amount=5), Invoice(reading=Reading(math.inf)), Reading(-math.inf), Reading(None)],
+)
+def test_what_pydantic_would_write_lossily_arrives_whole(make_bus, message):
+    seen = []
+
+    @handler
+    def record(message: Invoice | Reading):
+        seen.append(message)
+
+    bus = make_bus(record)
+    bus.dispatch(message)
+    bus.consume(limit=1)
+    assert seen == [message]
+
+
 def test_each_bus_has_its_own_middleware_and_handlers_in_the_worker_too(make_bus):
     seen = []
 
@@ -335,6 +363,21 @@ class TestDispatchMany:
         assert await bus.adispatch_many(orders(), delay=60) == 3
         assert (await bus.astats())["async"].delayed == 3
 
+    async def test_an_idle_or_cancelled_async_input_holds_nothing_back(self, make_bus):
+        async def orders():
+            yield Order()
+            yield Order()
+            await asyncio.Event().wait()
+
+        bus = make_bus()
+        idle = asyncio.create_task(bus.adispatch_many(orders()))
+        await asyncio.to_thread(wait_until, lambda: bus.stats()["async"].ready == 2)
+        cancelled = asyncio.create_task(bus.adispatch_many(orders()))
+        await asyncio.sleep(0)
+        idle.cancel(), cancelled.cancel()
+        await asyncio.wait([idle, cancelled])
+        assert bus.stats()["async"].ready == 4
+
     def test_says_which_were_not_accepted_and_sends_the_rest(self, make_bus):
         bus = make_bus()
         with pytest.raises(DispatchManyError, match=r"2 of 4 .*index 1, 2") as raised:
@@ -359,6 +402,6 @@ class TestDispatchMany:
             raise OSError("the file ended")
 
         bus = make_bus()
-        with pytest.raises(OSError, match="2 messages before this were dispatched"):
+        with pytest.raises(OSError, match="first 2 messages were dispatched"):
             bus.dispatch_many(orders())
         assert bus.stats()["async"].ready == 2

@@ -1,6 +1,7 @@
 """What is particular to RabbitMQ: exchanges, the delay ladder, and the broker's own refusals."""
 
 import asyncio
+import gc
 import random
 import time
 from collections import Counter
@@ -9,11 +10,13 @@ from contextlib import suppress
 from datetime import datetime
 
 import pika
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from messenger import (
+    Bus,
     Context,
     HeadersStamp,
     Message,
@@ -75,7 +78,7 @@ def test_a_message_is_bare_persistent_json_in_a_quorum_queue(make_bus, amqp_url,
                     "x-queue-type": "classic",
                     "x-dead-letter-exchange": f"{app_name}.async.dlq",
                     "x-overflow": "reject-publish",
-                    "x-delivery-limit": 50,
+                    "x-delivery-limit": 2**31 - 1,
                     "x-dead-letter-strategy": "at-least-once",
                 },
             )
@@ -89,6 +92,47 @@ def test_another_clients_message_needs_only_a_type_header(project, amqp_url):
     drain(bus)
     first, second = project.runs()
     assert (first["number"], first["id"], second["attempt"]) == (3, second["id"], 2)
+
+
+def test_properties_that_the_client_cannot_decode_stall_nothing(project, amqp_url):
+    bus = project.configure(amqp_url)
+    bus.setup()
+    queue = f"{project.name}.async"
+    publish(amqp_url, queue, b'{"number": 1}', {"type": "job"}, timestamp=time.time_ns())
+    publish(amqp_url, queue, b'{"number": 2}', {"type": "job"}, message_id=b"\xff" * 200)
+    publish(amqp_url, queue, b'{"number": 3}', {"type": "job", b"\xff": "x"})
+    bus.dispatch(Job(number=4))
+    bus.consume(limit=4, time_limit=20)
+    assert sorted(run["number"] for run in project.runs()) == [1, 2, 4]
+    assert [parked.body for parked in bus.failed.show()] == [b'{"number": 3}']
+
+
+def test_being_handed_back_many_times_does_not_park_a_message(make_bus, amqp_url, app_name):
+    bus = make_bus(accept, dsn=amqp_url)
+    bus.dispatch(Placed())
+    with channel_to(amqp_url) as channel:
+        for _ in range(60):
+            delivery = wait_until(lambda: channel.basic_get(f"{app_name}.async")[0])
+            channel.basic_nack(delivery.delivery_tag)
+    assert bus.consume(limit=1, time_limit=10).handled == 1
+
+
+def test_a_bus_that_is_dropped_in_mid_call_finishes_it_and_then_disconnects(project, amqp_url):
+    bus = project.configure(amqp_url, retry={"max_retries": 0})
+    bus.dispatch_many([Job(fail_times=1)] * 100)
+    bus.consume(limit=100)
+    bus.close()
+    gc.collect()
+    before = len(psutil.Process().net_connections())
+    failed = Bus.from_yaml(project.file).failed
+    assert len(failed.show()) == 100
+    with ThreadPoolExecutor() as threads:
+        replay = threads.submit(failed.retry)
+        gc.collect()
+        assert len(replay.result().replayed) == 100
+    del failed, replay
+    gc.collect()
+    wait_until(lambda: len(psutil.Process().net_connections()) <= before)
 
 
 @pytest.mark.parametrize("delay", [None, 0.05])
@@ -281,6 +325,17 @@ def test_a_destination_that_refuses_stalls_no_other_delays(
     bus.dispatch_many([Placed()] * 100, transport="stuck", delay=0.1)
     bus.dispatch(Placed(), delay=0.1)
     assert bus.consume("async", limit=1, time_limit=10).handled == 1
+
+
+def test_delayed_keys_that_nobody_takes_hold_up_none_that_our_queue_does(
+    make_bus, amqp_url, app_name
+):
+    queues = {f"{app_name}.q": {"binding_keys": ["good.#", "*.fine"]}}
+    bus = make_bus(accept, dsn=amqp_url, options={"exchange": {"type": "topic"}, "queues": queues})
+    bus.dispatch_many([Placed()] * 100, routing_key="nobody", delay=0.1)
+    for key in ("good", "good.a.b", "a.fine"):
+        bus.dispatch(Placed(), routing_key=key, delay=0.1)
+    assert bus.consume(limit=3, time_limit=10).handled == 3
 
 
 def test_a_delay_beyond_the_ladder_goes_round_again(make_bus, amqp_url, monkeypatch):

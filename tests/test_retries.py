@@ -10,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from messenger import (
+    Bus,
     Context,
     Discard,
     Envelope,
     Message,
     Release,
     RetryStrategy,
+    RoutingError,
     Unrecoverable,
     handler,
 )
@@ -158,6 +160,13 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
+class ApiError(Exception):
+    def __getattr__(self, name):
+        if name == "__notes__":
+            raise KeyError(name)
+        raise AttributeError(name)
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(
     "error",
@@ -168,6 +177,7 @@ class Unprintable(Exception):
         GeneratorExit(),
         StopIteration(),
         Unprintable(),
+        ApiError(),
         ValueError("\ud800\x00" + "é" * 100_000),
         ExceptionGroup("many", [ValueError(), KeyError()]),
     ],
@@ -241,6 +251,25 @@ def test_a_follow_on_that_cannot_be_sent_fails_its_parent(make_bus):
     bus.dispatch(Task())
     drain(bus)
     assert ["no queue 'nowhere'" in parked.error for parked in bus.failed.show()] == [True]
+
+
+def test_an_inline_follow_on_has_its_last_attempt_with_its_parent(make_bus):
+    gave_up = []
+
+    def give_up(message: Next, bus: Bus):
+        gave_up.append(type(bus))
+
+    @handler
+    def parent(task: Task, context: Context):
+        context.dispatch(Next())
+
+    @handler(on_failure=give_up)
+    def child(message: Next):
+        raise ValueError
+
+    bus = make_bus(parent, child, routing={Task: "async"})
+    bus.dispatch(Task())
+    assert (drain(bus).retried, gave_up) == (3, [Bus])
 
 
 def test_a_bus_middleware_that_fails_afterwards_undoes_the_success(make_bus):
@@ -375,6 +404,9 @@ def test_parked_messages_are_picked_by_type_time_and_transport(make_bus):
     assert ids(type="task", since=between) == ["task"]
     assert ids(transport="b") == ["next"]
     assert ids(limit=1) == ["old"]
+    with pytest.raises(TypeError, match="no filter 'id'"):
+        bus.failed.remove(id="old")
+    assert bus.failed.remove(*[]) == []
     assert bus.failed.remove(type="task") == ["old", "task"]
     assert ids() == ["next"]
 
@@ -403,6 +435,8 @@ class TestFailureTransport:
         assert "raise error" in parked.traceback
         assert [stats.failed for stats in bus.stats().values()] == [0, 1]
         assert bus.purge() == {"async": 0}
+        with pytest.raises(RoutingError, match="failed remove"):
+            bus.purge("failed")
         assert bus.failed.retry().replayed == ["one"]
         assert (bus.stats()["async"].ready, bus.failed.show()) == (1, [])
 

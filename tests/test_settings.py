@@ -52,10 +52,12 @@ framework:
                     enabled: true
                     allow_no_handlers: true
             query.bus: ~
+            other.bus: []
         transports:
             async:
                 dsn: '%env(MESSENGER_TRANSPORT_DSN)%'
                 options:
+                    confirm_timeout: 5
                     exchange: {name: orders, type: direct, default_publish_routing_key: normal}
                     queues:
                         orders_normal: {binding_keys: [normal]}
@@ -141,6 +143,12 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, variant):
         ("sqlite:///var/queue.db", "amqp://u:12#hunter2@host:port", 5, "Percent-encode"),
         ("sqlite:///var/queue.db", "amqp://u:hunter2@host: 5672", 5, "not valid YAML"),
         ("sqlite:///var/queue.db", "amqp://u:hunter2@host?cacert=ca.pem", 4, "amqps://"),
+        ("name: shop", "name: ${A:-${B}}", 1, "not nested"),
+        ("sqlite:///var/queue.db", "amqp:///u:hunter2@host", 5, "an @ after its host"),
+        ("routing:", "failure_transport: amqp://u:hunter2@host\nrouting:", 9, "no transport"),
+        ("routing:", "stop_worker_on_signals: [KILL]\nrouting:", 9, "can be caught"),
+        ("routing:", "middleware: [{builtins.int: [x]}]\nrouting:", 9, "raised ValueError"),
+        ("max_retries: 5\n      delay: 2s", "service: os.sep", 7, "(envelope, error)"),
         ("name: shop", "name:\u00a0shop", 1, "no-break space"),
         ("  async:", "\tasync:", 4, "spaces, not tabs"),
         ("name: shop", "name: !!python/object/apply:os.getcwd []", 1, "name"),
@@ -200,12 +208,10 @@ def test_a_symfony_file_keeps_its_meaning(load, monkeypatch):
 def test_paths_and_dotenv_start_at_the_project_root(load, tmp_path, monkeypatch):
     root = tmp_path / "my shop"
     root.mkdir()
-    (root / ".env").write_text("\ufeffFOLDER=from-file\r\nFILE='from-file.db'\r\n")
+    (root / ".env").write_text("\ufeffFILE='from-file.db'\r\nWHERE=from-file/${FILE}\r\n")
     monkeypatch.setenv("FILE", "real: [text].db")
     monkeypatch.chdir("/")
-    with load(
-        CLEAN.replace("var/queue.db", "${FOLDER}/${FILE}"), "my shop/config/messenger.yaml"
-    ) as bus:
+    with load(CLEAN.replace("var/queue.db", "${WHERE}"), "my shop/config/messenger.yaml") as bus:
         bus.dispatch(Job())
     assert (root / "from-file" / "real: [text].db").is_file()
 

@@ -1,5 +1,6 @@
 """What is particular to SQLite: the file, its locks and its stored format."""
 
+import asyncio
 import sqlite3
 import time
 from collections import Counter
@@ -40,6 +41,20 @@ def test_a_locked_file_fails_a_dispatch_by_its_deadline(make_bus, sqlite_dsn, da
     database.rollback()
     bus.dispatch(Job())
     assert bus.stats()["async"].ready == 1
+
+
+async def test_a_send_does_not_wait_past_its_deadline_behind_other_calls(
+    make_bus, sqlite_dsn, database
+):
+    bus = make_bus(dsn=sqlite_dsn, send_timeout=0.5)
+    await bus.asetup()
+    database.execute("BEGIN IMMEDIATE")
+    purging = asyncio.create_task(bus.apurge())
+    await asyncio.sleep(0)
+    with pytest.raises(TransportUnavailable):
+        await asyncio.wait_for(bus.adispatch(Job()), 4)
+    database.rollback()
+    await purging
 
 
 def test_a_message_stays_until_its_dead_letter_can_be_written(project, sqlite_dsn, database):

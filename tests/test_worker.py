@@ -12,7 +12,7 @@ from contextvars import ContextVar
 import psutil
 import pytest
 
-from messenger import ConfigurationError, Message, RoutingError, handler
+from messenger import ConfigurationError, Context, Message, RoutingError, handler
 from support.jobs import AsyncJob, Job
 from support.waiting import wait_until
 
@@ -92,6 +92,31 @@ def test_slow_jobs_are_not_hoarded_by_one_worker(project, durable_dsn):
     for _ in range(3):
         project.start_worker("--concurrency", 1)
     assert len({run["pid"] for run in project.wait_for_runs(3)}) == 3
+
+
+def test_what_was_fetched_for_fast_jobs_is_handed_back_when_they_turn_slow(project, durable_dsn):
+    bus = project.configure(durable_dsn)
+    bus.dispatch_many(Job(number=n, wait_for_gate=n >= 3000) for n in range(3100))
+    project.start_worker("--concurrency", 2, "--quiet")
+    project.wait_for_runs(3002)
+    wait_until(lambda: bus.stats()["async"].ready >= 90)
+    project.open_gate()
+    assert sorted(run["number"] for run in project.wait_for_runs(3100)) == list(range(3100))
+
+
+def test_stop_when_empty_tells_one_ids_copies_apart(make_bus):
+    @handler(from_transport="a", retry={"delays": [0.3]})
+    def flaky(task: Task, context: Context):
+        assert context.attempt == 2
+
+    @handler(from_transport="b")
+    def steady(task: Task): ...
+
+    bus = make_bus(
+        flaky, steady, transports=dict.fromkeys("ab", "in-memory://"), routing={Task: ["a", "b"]}
+    )
+    bus.dispatch(Task())
+    assert bus.consume(stop_when_empty=True, concurrency=1).handled == 2
 
 
 @pytest.mark.parametrize(

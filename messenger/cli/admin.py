@@ -56,9 +56,7 @@ def purge(
     if not (transports or every or force):
         raise MessengerError("Say which: name the transports to purge, or give --all.")
     with Bus.from_yaml(config) as bus:
-        names = [
-            link.name for link in bus.application.links_named(transports or (), with_failures=False)
-        ]
+        names = [link.name for link in bus.application.links_to_purge(transports or ())]
         confirm(f"Delete all the waiting messages of {', '.join(names)} for good?", force)
         purged = bus.purge(*names)
         keeping_delays = [name for name, left in bus.stats(*names).items() if left.delayed is None]

@@ -113,7 +113,7 @@ def remove(
     with Bus.from_yaml(config) as bus:
         if not chosen:
             confirm("Delete all the matching failed messages for good?", force)
-        removed = bus.failed.remove(*chosen, **selection)
+        removed = bus.failed.remove(*chosen, all=every, **selection)
     if as_json:
         print_json({"removed": removed})
     else:

@@ -1,7 +1,7 @@
 """One run of a message's handlers, and how it went for each."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from messenger.envelope import Envelope, Status
@@ -13,9 +13,20 @@ from messenger.loops import Offload
 from messenger.stamps import HandledStamp
 from messenger.threads import Answer, unwrap
 
+Deferred = list[Callable[[], Awaitable[None]]]
+
 
 class Attempt:
-    __slots__ = ("discarded", "errors", "in_worker", "offload", "raised", "skip", "successes")
+    __slots__ = (
+        "deferred",
+        "discarded",
+        "errors",
+        "in_worker",
+        "offload",
+        "raised",
+        "skip",
+        "successes",
+    )
 
     def __init__(
         self, offload: Offload, *, in_worker: bool = False, skip: frozenset[str] = frozenset()
@@ -28,6 +39,8 @@ class Attempt:
         # The key None stands for a failure outside any handler, such as a bus's middleware.
         self.errors: dict[Handler | None, BaseException] = {}
         self.raised: BaseException | None = None
+        self.deferred: dict[Handler, Deferred] = {}
+        """The `on_failure` calls of follow-ons that failed inline, by their parent handler."""
 
     async def run(
         self, handlers: Sequence[Handler], envelope: Envelope[Any], given: Values

@@ -59,7 +59,7 @@ class Handler:
             )
         self._on_failure: Call | None = None
         if options.on_failure:
-            self._on_failure_arguments = _message_and_error(options.on_failure)
+            self._on_failure_arguments = _message_and_error(options.on_failure, injector)
             self._on_failure = Call(
                 options.on_failure, injector, positional=self._on_failure_arguments
             )
@@ -167,9 +167,9 @@ def _members(annotation: Any) -> tuple[Any, ...]:
     return (object,) if annotation is Any else (annotation,)
 
 
-def _message_and_error(on_failure: Callable[..., Any]) -> int:
+def _message_and_error(on_failure: Callable[..., Any], injector: Injector) -> int:
     """How many of `(message, error)` it takes."""
     parameters = list(inspect.signature(on_failure).parameters.values())[:2]
-    if len(parameters) == 2 and parameters[1].annotation in (Context, "Context"):
+    if len(parameters) == 2 and injector.provides(on_failure, parameters[1]):
         return 1
     return len(parameters)

@@ -123,12 +123,10 @@ class Injector:
         """The types of the parameters that we fill, after the first `skip`."""
         needs: Needs = {}
         for parameter in list(inspect.signature(function).parameters.values())[skip:]:
-            key = parameter.annotation
             if parameter.kind in _VARIADIC:
                 continue
-            if key is not parameter.empty:
-                key = self._known(resolve_annotation(function, key))
-            if key in self._given or key in self._providers:
+            key = self._key(function, parameter)
+            if self.provides(function, parameter):
                 needs[parameter.name] = key
             elif parameter.default is parameter.empty:
                 missing = "it has no annotation" if key is parameter.empty else _label(key)
@@ -138,6 +136,10 @@ class Injector:
                     "function returns"
                 )
         return needs
+
+    def provides(self, function: Callable[..., Any], parameter: inspect.Parameter) -> bool:
+        key = self._key(function, parameter)
+        return key in self._given or key in self._providers
 
     def steps(self, needs: Iterable[object], chain: tuple[object, ...] = ()) -> list[_Step]:
         """What makes these types, each after what it needs."""
@@ -161,8 +163,9 @@ class Injector:
         extended._providers = {**self._providers, subscriber: build}
         return extended
 
-    def _known(self, key: Any) -> object:
+    def _key(self, function: Callable[..., Any], parameter: inspect.Parameter) -> object:
         """`Session | None` is filled with a `Session`, if there is a provider of one."""
+        key: object = resolve_annotation(function, parameter.annotation)
         options = [option for option in typing.get_args(key) if option is not type(None)]
         is_optional = len(options) == 1 and typing.get_origin(key) in (typing.Union, UnionType)
         return options[0] if is_optional and key not in self._providers else key

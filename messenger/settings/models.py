@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, WithJsonSchema
 
@@ -91,12 +91,11 @@ def _senders(value: object) -> object:
 
 def _signal(value: object) -> signal.Signals:
     name = str(value).upper()
-    try:
-        if name.isdigit():
-            return signal.Signals(int(name))
-        return signal.Signals[name if name.startswith("SIG") else f"SIG{name}"]
-    except (KeyError, ValueError):
-        raise ValueError(f"{value!r} is not a signal; write it like SIGTERM") from None
+    for known in signal.Signals:
+        is_named = name in (known.name, known.name.removeprefix("SIG"), str(known.value))
+        if is_named and known.name not in ("SIGKILL", "SIGSTOP"):
+            return known
+    raise ValueError(f"{value!r} is not a signal that can be caught; write one like SIGTERM")
 
 
 _Transport = Annotated[
@@ -110,7 +109,10 @@ _Senders = Annotated[
     Names, BeforeValidator(_senders, json_schema_input_type=Names | dict[str, Names])
 ]
 _Bus = Annotated[
-    BusSettings, BeforeValidator(lambda value: value, json_schema_input_type=BusSettings | None)
+    BusSettings,
+    BeforeValidator(
+        lambda value: value or None, json_schema_input_type=BusSettings | tuple[()] | None
+    ),
 ]
 _Signal = Annotated[
     signal.Signals, BeforeValidator(_signal), WithJsonSchema({"type": ["string", "integer"]})
@@ -144,6 +146,8 @@ class Settings(StrictModel):
     max_body_size: Size = 16 * 1024 * 1024
     stop_worker_on_signals: list[_Signal] = Field(default=[])
     """By default SIGTERM and SIGINT."""
+    enabled: Literal[True] = True
+    """Accepted from Symfony files."""
     reset_on_message: bool = True
     """Accepted from Symfony files. Every message starts with fresh context variables."""
 

@@ -5,14 +5,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from dotenv import dotenv_values
+from dotenv.main import DotEnv
 
 from messenger.errors import ConfigurationError
 
 _REFERENCE = re.compile(
     r"""
       (?P<escape> \$\$ (?=\{) )
-    | \$\{ (?P<name> \w+ ) (?: :- (?P<default> [^}]* ) )? \}
+    | \$\{ (?P<name> \w+ ) (?: :- (?P<default> (?: (?!\$\{) [^}] )* ) )? \}
     | %env\( (?P<processors> (?: \w*: )* ) (?P<symfony_name> \w+ ) \)%
     | (?P<malformed> \$\{ | %env\( )
     """,
@@ -25,7 +25,8 @@ _PROCESSORS = {"", "bool", "default", "float", "int", "resolve", "string", "trim
 def read_environment(root: Path) -> dict[str, str]:
     """The project's `.env`, overridden by the real environment."""
     try:
-        from_file = dotenv_values(root / ".env", encoding="utf-8-sig")
+        # Not dotenv_values(), under which the file wins inside its own ${...} references.
+        from_file = DotEnv(root / ".env", encoding="utf-8-sig", override=False).dict()
     except (OSError, UnicodeError) as error:
         problem = getattr(error, "strerror", "it is not UTF-8 text")
         raise ConfigurationError(f"Cannot read {root / '.env'}: {problem}.") from None
@@ -37,7 +38,9 @@ def expand(text: str, environment: Mapping[str, str]) -> str:
         if match["escape"]:
             return "$"
         if match["malformed"]:
-            raise ConfigurationError("write a variable as ${NAME}, ${NAME:-default} or %env(NAME)%")
+            raise ConfigurationError(
+                "write a variable as ${NAME}, ${NAME:-default} or %env(NAME)%, not nested"
+            )
         name = match["name"] or match["symfony_name"]
         processors = set((match["processors"] or "").split(":"))
         if unknown := processors - _PROCESSORS:

@@ -185,6 +185,14 @@ class TransportConformance:
         assert driver.ready_now(receiver) == []
         assert driver.ready_now(driver.receiver()) == ["after"]
 
+    def test_a_prefetch_of_zero_takes_no_more_until_it_is_raised(self, driver: Driver) -> None:
+        receiver = driver.receiver()
+        assert driver.ready_now(receiver) == []
+        assert call_io(receiver.receive(10, prefetch=0, wait=0)) == []
+        driver.send("a")
+        assert call_io(receiver.receive(10, prefetch=0, wait=0)) == []
+        assert driver.ready_now(receiver) == ["a"]
+
     def test_only_what_was_not_acknowledged_comes_back_after_a_close(self, driver: Driver) -> None:
         driver.send(*range(6))
         receiver = driver.receiver()

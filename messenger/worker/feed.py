@@ -54,6 +54,7 @@ class Feed:
         self.crash: BaseException | None = None
         self._wake = wake
         self._prefetch = Prefetch(slots)
+        self._slots = slots
         self._limit = limit
         self._outranks_others = outranks_others
         self._watch_for_empty = watch_for_empty
@@ -88,7 +89,7 @@ class Feed:
             async with asyncio.timeout(_STOP_PATIENCE):
                 await self._receiver.stop()
                 await self._tasks[0]
-                self.ready += await self._receiver.receive(sys.maxsize, prefetch=0, wait=0)
+                await self._take_what_has_arrived()
         self._tasks[0].cancel()
         while self.ready:
             self.release(self.ready.popleft())
@@ -109,7 +110,9 @@ class Feed:
             window = min(self._prefetch.window, self._limit or self._prefetch.window)
             if len(self.held) >= window:
                 self._has_room.clear()
-                await self._has_room.wait()
+                await wait_for_event(self._has_room, _IDLE_WAIT)
+                self._prefetch.finished(0)
+                await self._hand_back_surplus()
                 continue
             # Being sure that a queue is empty can cost a round trip, so ask only if it matters.
             must_know = self._watch_for_empty or (self._outranks_others and not self.is_dry)
@@ -130,6 +133,26 @@ class Feed:
             self._wake()
             if self._watch_for_empty and not deliveries:
                 await wait_for_event(self._stopping, _EMPTY_CHECK_INTERVAL)
+
+    async def _hand_back_surplus(self) -> None:
+        """The handlers have slowed down, so let other workers have what was fetched for fast ones.
+
+        Not with one slot, which promises order: a broker may shuffle what is handed back.
+        """
+        if self._slots == 1 or len(self.ready) <= 2 * self._prefetch.window:
+            return
+        with suppress(TransportError):
+            await self._take_what_has_arrived()
+        surplus = []
+        with suppress(IndexError):  # The handlers' loop is taking from the other end.
+            while len(self.ready) > self._prefetch.window:
+                surplus.append(self.ready.pop())
+        self._queue_up([(delivery, False) for delivery in reversed(surplus)])
+
+    async def _take_what_has_arrived(self) -> None:
+        arrived = await self._receiver.receive(sys.maxsize, prefetch=0, wait=0)
+        self.held.update(arrived)
+        self.ready.extend(arrived)
 
     async def _receive(self, window: int, wait: float) -> list[Delivery]:
         room = max(1, window - len(self.held))
@@ -165,7 +188,7 @@ class Feed:
                 await self._insist(self._receiver.release, [d for d, is_ack in batch if not is_ack])
             self.settled_at = monotonic()
             self.held.difference_update(delivery for delivery, _ in batch)
-            self._prefetch.finished(len(batch))
+            self._prefetch.finished(len(acks))
             # With a deep window no handler waits on an ack, and fewer acks mean fewer wake-ups.
             self._settled.linger = _ACK_LINGER if self._prefetch.is_deep else 0
             self._has_room.set()

@@ -64,15 +64,17 @@ class Limits:
         if any(count is not None and count < 1 for count in (self.deliveries, self._failures)):
             raise ConfigurationError("limit and failure_limit must be at least 1")
         self._counts: Counter[Kind] = Counter()
-        self._awaited_retries: dict[str, float] = {}
+        self._awaited_retries: dict[tuple[Feed, str], float] = {}
 
-    def count(self, outcome: Outcome) -> str | None:
+    def count(self, outcome: Outcome, feed: Feed) -> str | None:
         """Take in an outcome, and give the reason to stop if it brings one."""
         self._counts[outcome.kind] += 1
         if self.when_empty:
-            self._awaited_retries.pop(outcome.id, None)
+            self._awaited_retries.pop((feed, outcome.id), None)
             if outcome.delay is not None and outcome.delay <= _RETRY_HORIZON:
-                self._awaited_retries[outcome.id] = monotonic() + outcome.delay + _RETRY_LATENESS
+                self._awaited_retries[feed, outcome.id] = (
+                    monotonic() + outcome.delay + _RETRY_LATENESS
+                )
         if (
             self._failures
             and self._counts[Kind.RETRY] + self._counts[Kind.FAILED] >= self._failures

@@ -44,7 +44,11 @@ def log_outcome(outcome: Outcome, transport: str) -> None:
     exc_info = (type(error), error, error.__traceback__) if error is not None and is_final else None
     record = logger.makeRecord(logger.name, level, __file__, 0, printable(line), (), exc_info)
     record.messenger = fields
-    logger.handle(record)
+    try:
+        logger.handle(record)
+    except Exception:  # Formatting the error runs its own code, which must not stop the worker.
+        record.exc_info = None
+        logger.handle(record)
 
 
 def printable(text: str) -> str:

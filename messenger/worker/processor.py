@@ -204,6 +204,10 @@ def format_traceback(error: BaseException) -> str:
     """Without our own frames, which are the same for every failure."""
     if isinstance(error, UndecodableMessage):
         return ""
-    report = traceback.TracebackException.from_exception(error, lookup_lines=False)
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OUR_CODE)]
-    return "".join(report.format()).encode(errors="backslashreplace").decode()
+    try:
+        report = traceback.TracebackException.from_exception(error, lookup_lines=False)
+        report.stack[:] = [f for f in report.stack if not f.filename.startswith(_OUR_CODE)]
+        text = "".join(report.format())
+    except Exception:  # The error's own attributes are the user's code too.
+        text = "".join(traceback.format_tb(error.__traceback__)) + describe(error)
+    return text.encode(errors="backslashreplace").decode()

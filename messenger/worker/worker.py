@@ -135,7 +135,8 @@ class Worker:
             while feed.ready:
                 if not self._free_slots or self._reason is not None:
                     return
-                self._start(feed, feed.ready.popleft())
+                with suppress(IndexError):  # The feed may just have handed it back.
+                    self._start(feed, feed.ready.popleft())
             # A queue further down has its turn only when this one is known to have nothing.
             if (not feed.is_dry or feed.ready) and feed not in self._stalled:
                 return
@@ -164,7 +165,7 @@ class Worker:
         started = perf_counter()
         outcome = await self._feeds[feed].process(delivery)
         outcome.seconds = perf_counter() - started
-        if reason := self._limits.count(outcome):
+        if reason := self._limits.count(outcome, feed):
             self.stop(reason)
         self._free_slots += 1
         self._fill_slots()

@@ -99,7 +99,7 @@ class MemoryReceiver:
         await asyncio.sleep(0)  # Or a busy queue would never let the loop turn.
         waiting, deadline = self._queue.waiting, monotonic() + wait
         taken: list[Delivery] = []
-        while not self._stopped:
+        while prefetch and not self._stopped:
             now = monotonic()
             while waiting and waiting[0][0] <= now and len(taken) < limit:
                 taken.append(_delivery(heappop(waiting)))

@@ -15,12 +15,15 @@ from aiormq.abc import AbstractConnection
 from yarl import URL
 
 from messenger.errors import TransportError, TransportUnavailable
+from messenger_transports.amqp.foreign import tolerate_undecodable_properties
 from messenger_transports.amqp.options import Server
 from messenger_transports.amqp.topology import Bind, Declaration, Exchange, Queue
 
 # They log with tracebacks what we go on to report in a sentence.
 for _library in ("aiormq", "aio_pika", "amqp"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
+
+tolerate_undecodable_properties()
 
 BROKER_ERRORS = (amqp_errors.AMQPError, OSError, RuntimeError, asyncio.CancelledError)
 SETUP_ADVICE = "Run `messenger setup` to declare it."

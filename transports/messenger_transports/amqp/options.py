@@ -68,6 +68,7 @@ class AmqpOptions(TransportOptions):
     password: str = Field(default="guest", repr=False)
     heartbeat: Seconds = Field(default=20, lt=65535)
     connect_timeout: Seconds = Field(default=5, gt=0)
+    confirm_timeout: Seconds = 0
     connection_name: str | None = None
     cacert: Path | None = None
     cert: Path | None = None

@@ -48,7 +48,8 @@ class AmqpReceiver:
             if subscription.prefetch != prefetch and not (subscription.broken or self._stopped):
                 async with self._connection.asking():
                     await subscription.consume(prefetch)
-            await self._wait(subscription, wait)
+            if prefetch:
+                await self._wait(subscription, wait)
             if subscription.broken:
                 raise TransportUnavailable(f"RabbitMQ stopped delivering: {subscription.broken}.")
         except TransportError:

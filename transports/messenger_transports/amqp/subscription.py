@@ -29,7 +29,7 @@ _REJECTIONS = {
     "rejected": "A consumer rejected it.",
     "expired": "It expired in its queue.",
     "maxlen": "Its queue was full.",
-    "delivery_limit": "It was delivered too many times and never settled; it may crash its worker.",
+    "delivery_limit": "It reached its queue's delivery limit.",
 }
 
 

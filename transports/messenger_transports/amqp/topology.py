@@ -27,12 +27,11 @@ from messenger_transports.amqp.options import (
 LADDER_HEADER_PREFIX = "messenger-delay-"
 _DESTINATION = f"{LADDER_HEADER_PREFIX}to"
 
-_VALID_NAME = re.compile(r"[A-Za-z0-9_.:@#,/+ -]{1,120}")
+_VALID_NAME = re.compile(r"[A-Za-z0-9_.:@#,/+ -]{1,80}")
 _LONGEST_KEY = 255
 
-# The broker's backstop for a message that no worker survives. Far above any honest redelivery.
-_DELIVERY_LIMIT = 50
-# Looking at a parked message counts as delivering it. -1 would mean "at once" on RabbitMQ 3.
+# To the broker, a clean hand-back or a look at a parked message is a failed delivery, and 4.x
+# allows 20 by default. -1 would mean "none at all" on RabbitMQ 3.
 _NO_DELIVERY_LIMIT = 2**31 - 1
 _KEEPS_ALL = {"x-queue-type": "quorum", "x-delivery-limit": _NO_DELIVERY_LIMIT}
 # Without both of these, a dead letter is forgotten before its next queue has confirmed it.
@@ -74,13 +73,12 @@ class Topology:
     def __init__(self, config: TransportConfig, options: AmqpOptions) -> None:
         self._delay = f"{config.require_app_name()}.delay.v1"
         self._options = options
-        self._holds_failures = config.holds_failures
         declared = options.queues or {}
         self.queues = {q: declared.get(q, QueueOptions()) for q in config.queue_names(options)}
         self._exchange_name, self._exchange = _exchange(config, options, self.queues)
         for name in (*self.queues, self._exchange_name or "none"):
             if not _VALID_NAME.fullmatch(name):
-                problem = "takes up to 120 letters, digits and any of _.:@#,/+-"
+                problem = "takes up to 80 letters, digits and any of _.:@#,/+-"
                 raise config.error(f"{name!r} cannot be a name on RabbitMQ, which {problem}")
         if not self._exchange_name and not self.queues:
             raise config.error("with no queues, it needs an `exchange` to publish to", "options")
@@ -103,7 +101,7 @@ class Topology:
             return Address("" if queue else self._exchange_name, key, packet.headers)
         stops = ladder.stops(packet.delay - waited, packet.leeway)
         headers = {**packet.headers, **dict.fromkeys(map(_rung_header, stops), "1")}
-        headers[_DESTINATION] = queue or self._lanes.get(key) or self._lane(self._exchange_name)
+        headers[_DESTINATION] = queue or self._lane_for(key)
         return Address(self._rung(stops[0]), key, headers)
 
     def for_work(self) -> Iterator[Declaration]:
@@ -145,7 +143,7 @@ class Topology:
             else:
                 yield _matching(due, name, _DESTINATION, name)
         if self._exchange_name:
-            for lane in {self._lane(self._exchange_name), *self._lanes.values()}:
+            for lane in (self._lane(self._exchange_name), *self._lanes):
                 yield _waiting_room(lane, 1, self._exchange_name)
                 yield _matching(due, lane, _DESTINATION, lane)
         below = due
@@ -162,16 +160,24 @@ class Topology:
     def _lane(self, name: str, kind: str = "exchange") -> str:
         return f"{self._delay}.to-{kind}.{name}"
 
-    def _exchange_lanes(self) -> dict[str, str]:
-        """Keys that lead to different queues of ours do not share a lane."""
+    def _exchange_lanes(self) -> dict[str, re.Pattern[str]]:
+        """A lane for each of our queues, with the keys that reach it. Other keys share one more,
+        so that a message that nobody takes holds up none that we know somebody does."""
         if not self._exchange_name or self._exchange.type not in ("direct", "topic"):
             return {}
+        as_regex = (
+            _topic_regex if self._exchange.type == "topic" else lambda key: re.escape(f".{key}")
+        )
         return {
-            key: f"{self._lane(self._exchange_name)}.{index}"
-            for index, (name, queue) in enumerate(self.queues.items())
-            for key in self._binding_keys(name, queue)
-            if index and not {"*", "#"} & set(key.split("."))
+            f"{self._lane(self._exchange_name)}.for.{name}": re.compile(
+                "|".join(map(as_regex, self._binding_keys(name, queue))), re.DOTALL
+            )
+            for name, queue in self.queues.items()
         }
+
+    def _lane_for(self, key: str) -> str:
+        ours = (lane for lane, keys in self._lanes.items() if keys.fullmatch(f".{key}"))
+        return next(ours, self._lane(self._exchange_name))
 
     def _routing_key(self, packet: Packet) -> str:
         choices = (packet.routing_key, self._default_key, packet.headers.get("type", ""))
@@ -190,8 +196,7 @@ class Topology:
             "x-dead-letter-exchange": dead_letter_queue(name),
         }
         if kind == "quorum":
-            limit = _NO_DELIVERY_LIMIT if self._holds_failures else _DELIVERY_LIMIT
-            arguments |= {**_SAFE_DEAD_LETTERING, "x-delivery-limit": limit}
+            arguments |= _KEEPS_ALL | _SAFE_DEAD_LETTERING
         else:
             arguments["x-overflow"] = "reject-publish"
         return arguments | queue.arguments
@@ -209,6 +214,12 @@ def _exchange(
     if name is None:
         name = in_dsn or f"{config.app_name}.{config.name}"
     return name, options.exchange
+
+
+def _topic_regex(binding_key: str) -> str:
+    """Matches a routing key that has had a dot put before it."""
+    wildcards = {"*": r"\.[^.]*", "#": r"(?:\..*)?"}
+    return "".join(wildcards.get(word, re.escape(f".{word}")) for word in binding_key.split("."))
 
 
 def _rung_header(milliseconds: int) -> str:

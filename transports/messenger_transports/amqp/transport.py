@@ -1,6 +1,7 @@
 """The RabbitMQ transport: its parts, put behind the port."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ class AmqpTransport:
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(AmqpOptions)
         self._server = Server.of(config, options)
+        self._confirm_timeout = options.confirm_timeout or math.inf
         self._topology = Topology(config, options)
         self._declarer = Declarer(self._topology, options.auto_setup)
         # Under an alarm the broker stops reading a connection that publishes, acks and all.
@@ -35,7 +37,7 @@ class AmqpTransport:
         self.queues = list(self._topology.queues)
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
-        return await self._publisher.send(packets, timeout)
+        return await self._publisher.send(packets, min(timeout, self._confirm_timeout))
 
     def try_send(self, packet: Packet, timeout: float) -> bool:
         if not (self._publisher.is_healthy and self._declarer.is_ready(delays=packet.delay > 0)):
@@ -45,6 +47,7 @@ class AmqpTransport:
 
             self._blocking = BlockingPublisher(self._server)
         try:
+            timeout = min(timeout, self._confirm_timeout)
             return self._blocking.try_publish(packet, self._topology.address(packet), timeout)
         except OutcomeUnknown:
             # Each doubt costs a connection, so leave sending to the loop until the broker answers.

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from messenger.errors import TransportError
+from messenger.errors import TransportError, TransportUnavailable
 from messenger.threads import ThreadPool, wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
 from messenger.units import LONGEST, Seconds
@@ -43,7 +43,8 @@ class SqlTransport:
         self._database = database
         self._auto_setup = options.auto_setup
         self._is_checked = False
-        self._thread: ThreadPool | None = None
+        self._threads: ThreadPool | None = None
+        self._turn = asyncio.Lock()
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
         await self.run(partial(self.table.insert, packets, self.queues[0]), timeout)
@@ -74,19 +75,31 @@ class SqlTransport:
         return SqlBrowser(self, queue, await self.run(self.table.last_id, writes=False))
 
     async def close(self) -> None:
+        if self._threads is None and not self._is_checked:
+            return
         await self._on_thread(self._database.close)
-        if self._thread:
-            self._thread.close()
-        self._thread, self._is_checked = None, False
+        if self._threads:
+            self._threads.close()
+        self._threads, self._is_checked = None, False
 
     async def run(
         self, work: Callable[[SqlCursor], T], timeout: float = _TIMEOUT, *, writes: bool = True
     ) -> T:
-        return await self._on_thread(partial(self._transact, work, monotonic() + timeout, writes))
+        deadline = monotonic() + timeout
+        # Waiting for a turn here, and not in the thread's queue, is what lets the wait time out.
+        try:
+            async with asyncio.timeout(timeout):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise TransportUnavailable("The database stayed busy for too long.") from None
+        try:
+            return await self._on_thread(partial(self._transact, work, deadline, writes))
+        finally:
+            self._turn.release()
 
     async def _on_thread(self, function: Callable[[], T]) -> T:
-        self._thread = self._thread or ThreadPool(1, "messenger-sql")
-        return await self._thread.run(function)
+        self._threads = self._threads or ThreadPool(1, "messenger-sql")
+        return await self._threads.run(function)
 
     def _transact(self, work: Callable[[SqlCursor], T], deadline: float, writes: bool) -> T:
         def transact(body: Callable[[SqlCursor], R], writes: bool) -> R:
@@ -114,7 +127,7 @@ class SqlReceiver:
 
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
         deadline = monotonic() + wait
-        while not self._stopped.is_set():
+        while prefetch and not self._stopped.is_set():
             # An idle worker only reads, so that it never keeps a writer waiting.
             has_ready = partial(self._table.has_ready, self._queue)
             if self._is_busy or await self._run(has_ready, writes=False):
