@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from messenger.errors import TransportError
 from messenger.link import Link
-from messenger.transport import CanCount, CanPurge, CanSetUp, dead_letter_queue
+from messenger.transport import CanCount, CanPurge, CanReportRisks, CanSetUp, dead_letter_queue
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,15 @@ async def set_up(links: Iterable[Link]) -> list[str]:
     warnings = []
     for link in links:
         if isinstance(transport := link.transport, CanSetUp):
-            warnings += await transport.setup()
+            await transport.setup()
+        warnings += await risks(link)
     return warnings
+
+
+async def risks(link: Link) -> list[str]:
+    return (
+        await transport.risks() if isinstance(transport := link.transport, CanReportRisks) else []
+    )
 
 
 async def count(links: Iterable[Link], failure_transports: Collection[str]) -> dict[str, Stats]:

@@ -12,20 +12,36 @@ ENTRY_POINT_GROUP = "messenger.transports"
 
 # Listed here, not as entry points, because scanning those takes tens of milliseconds.
 _BUILT_IN = {
-    "amqp": ("messenger_transports.amqp", "AmqpTransport"),
-    "amqps": ("messenger_transports.amqp", "AmqpTransport"),
-    "in-memory": ("messenger_transports.memory", "MemoryTransport"),
-    "sqlite": ("messenger_transports.sql.sqlite", "SqliteTransport"),
+    scheme: (f"messenger_transports.{module}", name, extra)
+    for schemes, module, name, extra in (
+        ("amqp amqps", "amqp", "AmqpTransport", None),
+        ("redis rediss", "redis", "RedisTransport", None),
+        ("sqlite", "sql.sqlite", "SqliteTransport", None),
+        ("postgresql postgres", "sql.postgres", "PostgresTransport", "postgres"),
+        ("mysql mariadb", "sql.mysql", "MysqlTransport", "mysql"),
+        ("beanstalkd", "beanstalkd", "BeanstalkdTransport", "beanstalkd"),
+        ("sqs kombu+", "bridge", "kombu_transport", None),
+        ("in-memory", "memory", "MemoryTransport", None),
+    )
+    for scheme in schemes.split()
 }
 
 Backend = Callable[[TransportConfig], Transport]
 
 
 def find_backend(config: TransportConfig) -> Backend:
-    scheme = config.dsn.scheme
+    scheme = "kombu+" if config.dsn.scheme.startswith("kombu+") else config.dsn.scheme
     if scheme in _BUILT_IN:
-        module, name = _BUILT_IN[scheme]
-        return cast(Backend, getattr(import_module(module), name))
+        module, name, extra = _BUILT_IN[scheme]
+        try:
+            return cast(Backend, getattr(import_module(module), name))
+        except ImportError as error:
+            if extra is None:
+                raise
+            problem = (
+                f"{scheme}:// needs {error.name}. Install messenger-py with its `{extra}` extra"
+            )
+            raise config.error(problem, "dsn") from None
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINT_GROUP)

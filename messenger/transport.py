@@ -8,6 +8,7 @@ call has returned. Failures are `TransportError`s: `TransportUnavailable` where 
 later may help.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -29,6 +30,14 @@ _DEAD_LETTER_SUFFIX = ".dlq"
 def dead_letter_queue(queue: str) -> str:
     """Each work queue has this one beside it. A backend must be able to send to and browse it."""
     return queue + _DEAD_LETTER_SUFFIX
+
+
+def load_headers(text: str | bytes) -> Headers:
+    """For backends that store headers as JSON. What is unreadable is handed on, to be parked."""
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        return {"unreadable-headers": repr(text)}
 
 
 @dataclass(slots=True)
@@ -138,11 +147,20 @@ class Transport(Protocol):
 
 @runtime_checkable
 class CanSetUp(Protocol):
-    async def setup(self) -> list[str]:
-        """Create all that the transport needs, even under `auto_setup: false`. Safe to repeat.
+    async def setup(self) -> None:
+        """Create all that the transport needs, even under `auto_setup: false`. Safe to repeat."""
 
-        Gives a sentence for each way in which a confirmed message could still be lost.
-        """
+
+@runtime_checkable
+class CanPrintSql(Protocol):
+    def setup_sql(self) -> list[str]:
+        """The statements of `setup`, for the user's own migrations. Needs no connection."""
+
+
+@runtime_checkable
+class CanReportRisks(Protocol):
+    async def risks(self) -> list[str]:
+        """A sentence for each way in which the server, as it is set, can lose a message."""
 
 
 @runtime_checkable
@@ -236,6 +254,14 @@ class TransportConfig:
         for name in names:
             if dead_letter_queue(name) in names:
                 raise self.error(f"{dead_letter_queue(name)!r} is {name!r}'s dead-letter queue")
+        return names
+
+    def server_queue_names(self, options: TransportOptions) -> list[str]:
+        """The same, for a server that has nothing but queues to send to."""
+        if options.queues is None:
+            self.require_app_name()
+        if not (names := self.queue_names(options)):
+            raise self.error("this transport has no exchange, so it needs a queue", "options")
         return names
 
     def require_app_name(self) -> str:

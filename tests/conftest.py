@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+from functools import cache
 from secrets import token_hex
 
 import pytest
@@ -5,7 +7,7 @@ from hypothesis import settings
 
 from messenger import Bus
 from messenger.dsn import Dsn
-from support import servers
+from support import backends, servers
 from support.project import Project
 from support.rabbit import delete_topology
 
@@ -41,16 +43,38 @@ def sqlite_dsn(tmp_path):
     return f"sqlite:///{tmp_path}/queue.db"
 
 
-@pytest.fixture(params=["sqlite", "amqp"])
-def durable_dsn(request):
-    return request.getfixturevalue({"sqlite": "sqlite_dsn", "amqp": "amqp_url"}[request.param])
+@pytest.fixture(scope="session")
+def server_url():
+    """Finds a server of the given kind on first use, and keeps it for the session."""
+    with ExitStack() as stack:
+        yield cache(lambda kind: stack.enter_context(backends.find_server(kind)))
 
 
-@pytest.fixture(params=["memory", "sqlite", "amqp"])
-def any_dsn(request):
-    if request.param == "memory":
-        return "in-memory://"
-    return request.getfixturevalue({"sqlite": "sqlite_dsn", "amqp": "amqp_url"}[request.param])
+@pytest.fixture
+def dsn_of(request, server_url, app_name):
+    """The DSN of a backend, for this test alone."""
+    with ExitStack() as stack:
+
+        def dsn(kind):
+            if kind == "memory":
+                return "in-memory://"
+            if kind in ("sqlite", "amqp"):
+                return request.getfixturevalue({"sqlite": "sqlite_dsn", "amqp": "amqp_url"}[kind])
+            return stack.enter_context(backends.own_dsn(kind, server_url(kind), app_name))
+
+        yield dsn
+
+
+# The core's behaviour is tested on one backend of each family. The conformance suite and
+# test_backends.py hold the others to the same.
+@pytest.fixture(params=["sqlite", "amqp", "redis"])
+def durable_dsn(request, dsn_of):
+    return dsn_of(request.param)
+
+
+@pytest.fixture(params=["memory", "sqlite", "amqp", "redis"])
+def any_dsn(request, dsn_of):
+    return dsn_of(request.param)
 
 
 class BusMaker:
@@ -85,7 +109,7 @@ class BusMaker:
 
 
 @pytest.fixture
-def make_bus(app_name, request):
+def make_bus(app_name, dsn_of, request):  # With dsn_of, so that it is cleaned up after the buses.
     maker = BusMaker(app_name)
     dsns = [name for name in ("amqp_url", "any_dsn", "durable_dsn") if name in request.fixturenames]
     urls = [url for url in map(request.getfixturevalue, dsns) if url.startswith("amqp")]

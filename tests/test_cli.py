@@ -31,7 +31,11 @@ def test_the_readmes_first_steps_reach_a_handled_message(project):
     assert "exists already" in project.error("init")
 
 
-def test_the_demo_handles_retries_parks_and_replays(project, durable_dsn, request):
+@pytest.mark.parametrize(
+    "kind", ["sqlite", "amqp", "redis", "postgres", "mysql", "beanstalkd", "sqs"]
+)
+def test_the_demo_handles_retries_parks_and_replays(project, dsn_of, kind, request):
+    durable_dsn = dsn_of(kind)
     environment = {**project.environment, "MESSENGER_DSN": durable_dsn, "SHOP_NAME": project.name}
     if durable_dsn.startswith("amqp"):
         request.addfinalizer(

@@ -1,6 +1,10 @@
+import tomllib
+from pathlib import Path
+
 import pytest
 
 from messenger.testing import TransportConformance
+from support.backends import pgbouncer
 from support.rabbit import delete_topology
 
 
@@ -16,6 +20,66 @@ class TestSqlite(TransportConformance):
     @pytest.fixture
     def dsn(self, sqlite_dsn):
         return sqlite_dsn
+
+
+class TestRedis(TransportConformance):
+    @pytest.fixture
+    def dsn(self, dsn_of):
+        return dsn_of("redis")
+
+
+class TestPostgres(TransportConformance):
+    @pytest.fixture
+    def dsn(self, dsn_of):
+        return dsn_of("postgres")
+
+
+@pytest.fixture(scope="module")
+def pooler(server_url):
+    with pgbouncer(server_url("postgres")) as url:
+        yield url
+
+
+class TestPostgresBehindATransactionPooler(TransportConformance):
+    @pytest.fixture
+    def dsn(self, pooler, dsn_of):
+        return f"{pooler}?{dsn_of('postgres').partition('?')[2]}"
+
+
+class TestMysql(TransportConformance):
+    @pytest.fixture
+    def dsn(self, dsn_of):
+        return dsn_of("mysql")
+
+
+class TestBeanstalkd(TransportConformance):
+    @pytest.fixture
+    def dsn(self, dsn_of):
+        return dsn_of("beanstalkd")
+
+
+class TestSqs(TransportConformance):
+    keeps_order = False
+    crowd = 60
+
+    @pytest.fixture
+    def dsn(self, dsn_of):
+        return dsn_of("sqs")
+
+
+class TestAThirdPartysTransport(TransportConformance):
+    @pytest.fixture
+    def dsn(self, tmp_path, monkeypatch):
+        """The example, as pip would leave it: importable, with its entry points beside it."""
+        example = Path(__file__).parents[1] / "examples/folder_transport"
+        project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
+        [(group, entry_points)] = project["entry-points"].items()
+        lines = [f"[{group}]", *(f"{name} = {path}" for name, path in entry_points.items())]
+        (tmp_path / "folder_transport-0.dist-info").mkdir()
+        (tmp_path / "folder_transport-0.dist-info/entry_points.txt").write_text("\n".join(lines))
+        monkeypatch.syspath_prepend(example)
+        monkeypatch.syspath_prepend(tmp_path)
+        return f"folder://{tmp_path}/queues"
 
 
 class TestRabbitQuorum(TransportConformance):

@@ -18,6 +18,8 @@ from messenger.cli.common import (
     print_table,
 )
 from messenger.errors import MessengerError
+from messenger.link import Link
+from messenger.transport import CanPrintSql
 
 
 def stats(transports: Transports = None, as_json: AsJson = False, config: Config = None) -> None:
@@ -36,13 +38,31 @@ def stats(transports: Transports = None, as_json: AsJson = False, config: Config
     )
 
 
-def setup(transports: Transports = None, config: Config = None) -> None:
+def setup(
+    transports: Transports = None,
+    sql: Annotated[
+        bool, typer.Option("--sql", help="Only print the SQL, for a migration.")
+    ] = False,
+    config: Config = None,
+) -> None:
     """Create the queues, exchanges and tables. Safe to repeat."""
     with Bus.from_yaml(config) as bus:
-        for link in bus.application.links_named(transports or ()):
+        links = bus.application.links_named(transports or ())
+        if sql:
+            _print_sql(links)
+            return
+        for link in links:
             for warning in bus.setup(link.name):
                 print_note(f"Warning: {warning}")
             print(f"Set up {link.name} on {bus.application.dsns[link.name]}")
+
+
+def _print_sql(links: list[Link]) -> None:
+    printers = [link.transport for link in links if isinstance(link.transport, CanPrintSql)]
+    if not printers:
+        raise MessengerError("None of these transports is a SQL database.")
+    for statement in dict.fromkeys(each for printer in printers for each in printer.setup_sql()):
+        print(f"{statement};\n")
 
 
 def purge(

@@ -11,6 +11,7 @@ from contextvars import copy_context
 from time import perf_counter
 from types import FrameType
 
+from messenger.admin import risks
 from messenger.catalog import Catalog
 from messenger.dispatcher import Dispatcher
 from messenger.loops import acall_io, new_event_loop
@@ -79,6 +80,9 @@ class Worker:
             for feed in self._feeds:
                 if self._reason is None:
                     await acall_io(feed.open())
+            for link in dict.fromkeys(source.link for source in self._sources):
+                for risk in await acall_io(risks(link)):
+                    logger.warning("%s", risk)
             queues = ", ".join(feed.queue for feed in self._feeds)
             logger.info("Consuming %s, %d at a time.", queues, self._limits.concurrency)
             self._on_wakeup()

@@ -67,9 +67,6 @@ class MemoryTransport:
     async def receiver(self, queue: str) -> "MemoryReceiver":
         return MemoryReceiver(self._queues[queue])
 
-    async def setup(self) -> list[str]:
-        return [f"{self._default_queue} is in memory, and ends with its process."]
-
     async def count(self, queue: str) -> Counts:
         found, now = self._queues[queue], monotonic()
         ready = sum(due <= now for due, _, _ in found.waiting)

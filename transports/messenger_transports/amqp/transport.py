@@ -59,10 +59,12 @@ class AmqpTransport:
         await receiver.subscribe()
         return receiver
 
-    async def setup(self) -> list[str]:
+    async def setup(self) -> None:
         async with self._consuming.asking():
             await self._consuming.declare(self._topology.for_work())
             await self._consuming.declare(self._topology.for_delays())
+
+    async def risks(self) -> list[str]:
         return [
             f"{queue.name} is a classic queue, which confirms a message before it is on disk. "
             "A crash of the broker can lose the newest."

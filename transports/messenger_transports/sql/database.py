@@ -1,10 +1,10 @@
 """What the SQL transport needs from a database: a dialect, and transactions on a DB-API driver."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from messenger.errors import TransportError
+from messenger.errors import TransportError, TransportUnavailable
 
 T = TypeVar("T")
 
@@ -15,7 +15,6 @@ class SqlCursor(Protocol):
     @property
     def rowcount(self) -> int: ...
     def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> object: ...
-    def executemany(self, statement: str, rows: Iterable[Sequence[Any]], /) -> object: ...
     def fetchall(self) -> list[Any]: ...
 
 
@@ -27,6 +26,12 @@ class Dialect:
     """Ends a SELECT whose rows are about to be claimed."""
     create: Sequence[str]
     """Makes `{table}` and its index, if they are not there."""
+    unless_present: str
+    """Ends an INSERT that may meet its own key."""
+    before_create: str | None = None
+    in_order: str = ""
+    """Follows `{table}` in a SELECT, where the planner has to be told to use the index."""
+    poll_interval: float = 0.05
 
 
 class Database(Protocol):
@@ -38,6 +43,10 @@ class Database(Protocol):
         `MissingTable` for that, and `TransportUnavailable` if it is worth trying again."""
 
     def close(self) -> None: ...
+
+
+class CommitUnknown(TransportUnavailable):
+    """The connection was lost while the transaction was being committed."""
 
 
 class MissingTable(TransportError):

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TypeVar
@@ -15,7 +16,7 @@ from weakref import WeakSet
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from messenger.errors import TransportError, TransportUnavailable
-from messenger.transport import TransportConfig
+from messenger.transport import Packet, TransportConfig
 from messenger_transports.sql.database import Dialect, MissingTable, SqlCursor
 from messenger_transports.sql.transport import SqlOptions, SqlTransport
 
@@ -24,6 +25,7 @@ T = TypeVar("T")
 _DIALECT = Dialect(
     now="CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
     lock_rows="",
+    unless_present="ON CONFLICT DO NOTHING",
     create=(
         # AUTOINCREMENT, or a late ack could name a new row that has reused the id.
         """CREATE TABLE IF NOT EXISTS {table} (
@@ -48,7 +50,14 @@ _databases: WeakSet["SqliteDatabase"] = WeakSet()
 
 class SqliteTransport(SqlTransport):
     def __init__(self, config: TransportConfig) -> None:
-        super().__init__(config, config.parse(SqlOptions), SqliteDatabase(_file(config)))
+        super().__init__(
+            config, config.parse(SqlOptions), SqliteDatabase(_file(config)), is_server=False
+        )
+
+    def try_send(self, packet: Packet, timeout: float) -> bool:
+        insert = partial(self.table.insert, [packet], self.queues[0])
+        self._transact(insert, monotonic() + timeout, writes=True)
+        return True
 
 
 def _file(config: TransportConfig) -> Path:

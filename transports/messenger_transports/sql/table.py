@@ -6,17 +6,19 @@ milliseconds on the database's clock, so that workers' clocks do not matter.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import ceil
 from secrets import token_hex
 from typing import Any
 
 from messenger.errors import TransportError
-from messenger.transport import Counts, Delivery, Packet
+from messenger.transport import Counts, Delivery, Packet, load_headers
 from messenger_transports.sql.database import Dialect, SqlCursor
 
 SCHEMA_VERSION = 1
 _SCHEMA_TABLE = "messenger_schema"
+_ROWS_A_STATEMENT = 100
+_BYTES_A_STATEMENT = 1024 * 1024
 
 
 class QueueTable:
@@ -24,25 +26,32 @@ class QueueTable:
 
     def __init__(self, name: str, dialect: Dialect, lease: float) -> None:
         self._name = name
+        self._in_order = f"{name} {dialect.in_order.format(table=name)}"
         self._dialect = dialect
         self._now = dialect.now
         self._lease_ms = ceil(lease * 1000)
         self._is_ready = f"available_at <= {dialect.now} AND leased_until <= {dialect.now}"
 
-    def create(self, cursor: SqlCursor) -> None:
-        cursor.execute(
+    def statements(self) -> list[str]:
+        """What `create` runs. The version goes last, as MySQL commits each of these by itself."""
+        return [
             f"CREATE TABLE IF NOT EXISTS {_SCHEMA_TABLE} "
-            "(table_name VARCHAR(190) PRIMARY KEY, version INTEGER NOT NULL)"
-        )
-        if not self.check_version(cursor):
-            cursor.execute(
-                f"INSERT INTO {_SCHEMA_TABLE} VALUES (?, ?)", (self._name, SCHEMA_VERSION)
-            )
-        for statement in self._dialect.create:
-            cursor.execute(statement.format(table=self._name))
+            "(table_name VARCHAR(190) PRIMARY KEY, version INTEGER NOT NULL)",
+            *(statement.format(table=self._name) for statement in self._dialect.create),
+            f"INSERT INTO {_SCHEMA_TABLE} VALUES ('{self._name}', {SCHEMA_VERSION}) "
+            + self._dialect.unless_present,
+        ]
 
-    def check_version(self, cursor: SqlCursor) -> bool:
-        """False if the table has never been made."""
+    def create(self, cursor: SqlCursor) -> None:
+        first, *rest = self.statements()
+        if self._dialect.before_create:
+            cursor.execute(self._dialect.before_create)
+        cursor.execute(first)
+        self.check_version(cursor)
+        for statement in rest:
+            cursor.execute(statement)
+
+    def check_version(self, cursor: SqlCursor) -> None:
         cursor.execute(f"SELECT version FROM {_SCHEMA_TABLE} WHERE table_name = ?", (self._name,))
         versions = [version for (version,) in cursor.fetchall()]
         if versions and versions[0] != SCHEMA_VERSION:
@@ -50,27 +59,30 @@ class QueueTable:
                 f"The table {self._name} has schema version {versions[0]}, and this Messenger "
                 f"knows version {SCHEMA_VERSION}. Upgrade Messenger; the table is untouched."
             )
-        return bool(versions)
 
     def insert(self, packets: Sequence[Packet], default_queue: str, cursor: SqlCursor) -> None:
-        cursor.executemany(
-            f"INSERT INTO {self._name} (queue, message_id, headers, body, available_at) "
-            f"VALUES (?, ?, ?, ?, {self._now} + ?)",
-            [
+        for batch in _batches(packets):
+            rows = [
                 (p.queue or default_queue, p.id, json.dumps(p.headers), p.body, _delay_ms(p.delay))
-                for p in packets
-            ],
-        )
+                for p in batch
+            ]
+            cursor.execute(
+                f"INSERT INTO {self._name} (queue, message_id, headers, body, available_at) VALUES "
+                + ", ".join([f"(?, ?, ?, ?, {self._now} + ?)"] * len(rows)),
+                [value for row in rows for value in row],
+            )
 
     def has_ready(self, queue: str, cursor: SqlCursor) -> bool:
         cursor.execute(
-            f"SELECT 1 FROM {self._name} WHERE queue = ? AND {self._is_ready} LIMIT 1", (queue,)
+            f"SELECT 1 FROM {self._in_order} WHERE queue = ? AND {self._is_ready} "
+            "ORDER BY available_at, id LIMIT 1",
+            (queue,),
         )
         return bool(cursor.fetchall())
 
     def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
         cursor.execute(
-            f"SELECT id, message_id, headers, body FROM {self._name} "
+            f"SELECT id, message_id, headers, body FROM {self._in_order} "
             f"WHERE queue = ? AND {self._is_ready} "
             f"ORDER BY available_at, id LIMIT ? {self._dialect.lock_rows}",
             (queue, limit),
@@ -119,10 +131,11 @@ class QueueTable:
     ) -> tuple[list[Delivery], tuple[int, int]]:
         """The ready rows past a position in the queue's order, and the position they reach."""
         cursor.execute(
-            f"SELECT id, message_id, headers, body, lease_token, available_at FROM {self._name} "
-            f"WHERE queue = ? AND (available_at, id) > (?, ?) AND id <= ? AND {self._is_ready} "
-            "ORDER BY available_at, id LIMIT ?",
-            (queue, *after, last_id, limit),
+            f"SELECT id, message_id, headers, body, lease_token, available_at "
+            f"FROM {self._in_order} "
+            "WHERE queue = ? AND available_at >= ? AND (available_at > ? OR id > ?) AND id <= ? "
+            f"AND {self._is_ready} ORDER BY available_at, id LIMIT ?",
+            (queue, after[0], *after, last_id, limit),
         )
         rows = cursor.fetchall()
         reached = (rows[-1][5], rows[-1][0]) if rows else after
@@ -147,6 +160,21 @@ class QueueTable:
         return cursor.rowcount
 
 
+def _batches(packets: Sequence[Packet]) -> Iterator[list[Packet]]:
+    batch: list[Packet] = []
+    size = 0
+    for packet in packets:
+        if batch and (
+            len(batch) == _ROWS_A_STATEMENT or size + len(packet.body) > _BYTES_A_STATEMENT
+        ):
+            yield batch
+            batch, size = [], 0
+        batch.append(packet)
+        size += len(packet.body)
+    if batch:
+        yield batch
+
+
 def _delay_ms(delay: float) -> int:
     # The clock is read rounded down, so it takes one more millisecond never to be early.
     return ceil(delay * 1000) + 1 if delay else 0
@@ -155,9 +183,5 @@ def _delay_ms(delay: float) -> int:
 def _delivery(row: Sequence[Any], token: str) -> Delivery:
     """A row written by hand may hold anything. It is still handed on, to be parked."""
     row_id, message_id, headers_text, body = row[:4]
-    try:
-        headers = dict(json.loads(headers_text))
-    except (ValueError, TypeError, RecursionError):
-        headers = {"unreadable-headers": repr(headers_text)}
     body = body if isinstance(body, bytes) else str(body).encode()
-    return Delivery(message_id or None, body, headers, receipt=(row_id, token))
+    return Delivery(message_id or None, body, load_headers(headers_text), receipt=(row_id, token))

@@ -8,18 +8,19 @@ from typing import TypeVar
 
 from pydantic import Field
 
-from messenger.errors import TransportError, TransportUnavailable
+from messenger.errors import OutcomeUnknown, TransportError, TransportUnavailable
 from messenger.threads import ThreadPool, wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
 from messenger.units import LONGEST, Seconds
-from messenger_transports.sql.database import Database, MissingTable, SqlCursor
+from messenger_transports.sql.database import CommitUnknown, Database, MissingTable, SqlCursor
 from messenger_transports.sql.table import QueueTable
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _TIMEOUT = 10.0
-_POLL_INTERVAL = 0.05
+# SQLite gives up by itself at the deadline, and knows that it wrote nothing. Let it say so.
+_GRACE = 0.25
 
 
 class SqlOptions(TransportOptions):
@@ -34,10 +35,16 @@ class SqlOptions(TransportOptions):
 class SqlTransport:
     max_delay = LONGEST
 
-    def __init__(self, config: TransportConfig, options: SqlOptions, database: Database) -> None:
-        self.queues = [options.queue_name] if options.queue_name else config.queue_names(options)
-        if not self.queues:
-            raise config.error("a database has no exchange, so it needs a queue", "options")
+    def __init__(
+        self, config: TransportConfig, options: SqlOptions, database: Database, *, is_server: bool
+    ) -> None:
+        if options.queue_name:
+            self.queues = [options.queue_name]
+        elif is_server or options.queues is not None:
+            self.queues = config.server_queue_names(options)
+        else:
+            self.queues = config.queue_names(options)
+        self.poll_interval = database.dialect.poll_interval
         self.lease = options.redeliver_timeout or options.lease
         self.table = QueueTable(options.table_name, database.dialect, self.lease)
         self._database = database
@@ -47,23 +54,23 @@ class SqlTransport:
         self._turn = asyncio.Lock()
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
-        await self.run(partial(self.table.insert, packets, self.queues[0]), timeout)
+        try:
+            await self.run(partial(self.table.insert, packets, self.queues[0]), timeout)
+        except CommitUnknown as error:
+            return [OutcomeUnknown(str(error), packet.id) for packet in packets]
         return [None] * len(packets)
-
-    def try_send(self, packet: Packet, timeout: float) -> bool:
-        insert = partial(self.table.insert, [packet], self.queues[0])
-        self._transact(insert, monotonic() + timeout, writes=True)
-        return True
 
     async def receiver(self, queue: str) -> "SqlReceiver":
         await self.run(partial(self.table.has_ready, queue), writes=False)
         return SqlReceiver(self, queue)
 
-    async def setup(self) -> list[str]:
+    async def setup(self) -> None:
         await self._on_thread(
             partial(self._database.transact, self.table.create, _TIMEOUT, writes=True)
         )
-        return []
+
+    def setup_sql(self) -> list[str]:
+        return self.table.statements()
 
     async def count(self, queue: str) -> Counts:
         return await self.run(partial(self.table.count, queue), writes=False)
@@ -93,7 +100,10 @@ class SqlTransport:
         except TimeoutError:
             raise TransportUnavailable("The database stayed busy for too long.") from None
         try:
-            return await self._on_thread(partial(self._transact, work, deadline, writes))
+            async with asyncio.timeout(deadline + _GRACE - monotonic()):
+                return await self._on_thread(partial(self._transact, work, deadline, writes))
+        except TimeoutError:
+            raise CommitUnknown("The database did not answer in time.") from None
         finally:
             self._turn.release()
 
@@ -122,6 +132,7 @@ class SqlReceiver:
         self._run = transport.run
         self._table = transport.table
         self._queue = queue
+        self._poll_interval = transport.poll_interval
         self._stopped = asyncio.Event()
         self._is_busy = False
 
@@ -137,7 +148,7 @@ class SqlReceiver:
                     return claimed
             if (remaining := deadline - monotonic()) <= 0:
                 break
-            await wait_for_event(self._stopped, min(_POLL_INTERVAL, remaining))
+            await wait_for_event(self._stopped, min(self._poll_interval, remaining))
         return []
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:

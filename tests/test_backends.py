@@ -1,0 +1,170 @@
+"""Faults that every backend with leases has to survive, and what SQL, SQS and kombu add."""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+from statistics import median
+
+import pymysql
+import pytest
+
+from messenger import Bus, ConfigurationError, MessageRejected, TransportError
+from support.backends import run_sql
+from support.jobs import Job
+from support.servers import free_ports
+from support.waiting import wait_until
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgres", "mysql", "beanstalkd"])
+def test_workers_that_start_together_run_each_message_once(project, dsn_of, kind):
+    bus = project.configure(dsn_of(kind))
+    workers = [project.start_worker("--quiet") for _ in range(4)]
+    bus.dispatch_many(Job(number=n) for n in range(5000))
+    project.wait_for_runs(5000)
+    wait_until(lambda: bus.stats()["async"].in_flight == 0)
+    assert Counter(run["number"] for run in project.runs()) == Counter(range(5000))
+    assert [(worker.process.poll(), "Lost" in worker.log()) for worker in workers] == [
+        (None, False)
+    ] * 4
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgres", "mysql", "beanstalkd", "sqs"])
+def test_live_work_outlasts_its_lease_and_dead_work_returns_after_one(project, dsn_of, kind):
+    bus = project.configure(dsn_of(kind), {"lease": "2s"})
+    bus.dispatch_many(Job(number=n, wait_for_gate=True) for n in range(2))
+    bus.dispatch(Job(number=2), delay=3)
+    holder = project.start_worker("--concurrency", 2)
+    project.wait_for_runs(2)
+    project.start_worker()
+    assert sorted(run["number"] for run in project.wait_for_runs(3)) == [0, 1, 2]
+    wait_until(lambda: time.time() > project.runs()[0]["time"] + 3.5)
+    assert len(project.runs()) == 3
+    holder.process.kill()
+    killed_at = time.time()
+    recovered = project.wait_for_runs(5)[3:]
+    assert sorted((run["number"], run["attempt"]) for run in recovered) == [(0, 1), (1, 1)]
+    assert recovered[-1]["time"] - killed_at < 5
+
+
+@pytest.mark.parametrize("scheme", ["redis", "postgresql", "mysql", "beanstalkd", "sqs"])
+def test_an_unreachable_server_is_one_paragraph_with_no_password(project, scheme):
+    path = "/shop" if "sql" in scheme else ""
+    project.configure(f"{scheme}://user:hunter2@127.0.0.1:{free_ports(1)[0]}{path}")
+    error = project.error("consume")
+    assert ("Cannot reach" in error, "hunter2" in error) == (True, False), error
+
+
+@pytest.mark.parametrize("scheme", ["redis", "postgres", "mysql", "beanstalkd", "sqs"])
+def test_an_unknown_option_or_a_missing_name_stops_start_up(scheme):
+    dsn = f"{scheme}://127.0.0.1{'/shop' * (scheme == 'mysql')}"
+    with pytest.raises(ConfigurationError, match="Did you mean 'lease'"):
+        Bus(name="shop", transports={"t": f"{dsn}?leese=1s"})
+    with pytest.raises(ConfigurationError, match="top-level `name`"):
+        Bus(transports={"t": dsn})
+
+
+@pytest.mark.parametrize(
+    ("dsn", "driver", "extra"),
+    [
+        ("postgresql://127.0.0.1/shop", "psycopg", "postgres"),
+        ("mysql://127.0.0.1/shop", "pymysql", "mysql"),
+        ("beanstalkd://127.0.0.1", "greenstalk", "beanstalkd"),
+        ("sqs://127.0.0.1", "botocore", "sqs"),
+    ],
+)
+def test_a_missing_driver_names_its_extra(project, dsn, driver, extra):
+    project.configure(dsn)
+    (project.root / f"{driver}.py").write_text(f"raise ModuleNotFoundError(name={driver!r})")
+    assert f"needs {driver}. Install messenger-py with its `{extra}` extra" in project.error(
+        "debug"
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [("beanstalkd", 990_000), ("sqs", 1_040_000), ("mysql", 9_000_000)]
+)
+def test_a_body_that_could_not_also_be_parked_is_refused(make_bus, dsn_of, kind, size):
+    if kind == "mysql":
+        size = run_sql(dsn_of(kind), "SELECT @@max_allowed_packet")[0][0] // 2
+    bus = make_bus(dsn=dsn_of(kind), max_body_size="1G")
+    with pytest.raises(MessageRejected):
+        bus.dispatch(Job(text="x" * size))
+    assert bus.dispatch(Job()).status == "sent"
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mysql"])
+class TestSqlServers:
+    def test_the_printed_sql_makes_a_table_that_works(self, project, dsn_of, kind):
+        dsn = dsn_of(kind)
+        bus = project.configure(dsn, {"auto_setup": False})
+        with pytest.raises(TransportError, match="messenger setup"):
+            bus.dispatch(Job())
+        for statement in project.run("setup", "--sql").stdout.split(";\n")[:-1]:
+            run_sql(dsn, statement)
+        bus.dispatch(Job())
+        assert bus.consume(stop_when_empty=True).handled == 1
+
+    def test_a_dropped_connection_is_replaced(self, project, dsn_of, kind):
+        if os.environ.get(f"MESSENGER_TEST_{kind.upper()}_URL"):
+            pytest.skip("it ends sessions, so it needs a server of the tests' own")
+        dsn = dsn_of(kind)
+        if kind == "postgres":
+            sessions, end = (
+                "SELECT pid FROM pg_stat_activity WHERE datname = current_database()",
+                "SELECT pg_terminate_backend({})",
+            )
+        else:
+            sessions, end = (
+                "SELECT id FROM information_schema.processlist WHERE db = DATABASE()",
+                "KILL {}",
+            )
+        before = set(run_sql(dsn, sessions))
+        bus = project.configure(dsn)
+        project.start_worker()
+        bus.dispatch(Job(number=0))
+        project.wait_for_runs(1)
+        wait_until(lambda: bus.stats()["async"].in_flight == 0)
+        ours = set(run_sql(dsn, sessions)) - before
+        assert len(ours) >= 2
+        for (session,) in ours:
+            with suppress(pymysql.Error):  # One of them was the session that listed them.
+                run_sql(dsn, end.format(session))
+        bus.dispatch(Job(number=1))
+        assert [run["number"] for run in project.wait_for_runs(2)] == [0, 1]
+
+    def test_an_idle_worker_starts_new_and_newly_due_messages_promptly(self, project, dsn_of, kind):
+        bus = project.configure(dsn_of(kind))
+        project.start_worker().ready()
+        waits = []
+        for count, delay in enumerate([0, 0.1] * 5, start=1):
+            due = time.time() + delay
+            bus.dispatch(Job(), delay=delay)
+            waits.append(project.wait_for_runs(count)[-1]["time"] - due)
+        assert (min(waits) >= 0, median(waits) < 1) == (True, True)
+
+
+def test_sqs_passes_on_a_delay_that_is_longer_than_it_allows(project, dsn_of, monkeypatch):
+    bus = project.configure(dsn_of("sqs"))
+    bus.dispatch(Job(number=0), delay=86400)
+    assert bus.stats()["async"].delayed == 1
+    monkeypatch.setattr("messenger_transports.bridge.sqs.SqsTransport.max_delay", 1)
+    due = time.time() + 2.5
+    bus.dispatch(Job(number=1), delay=2.5)
+    while not project.runs():
+        assert bus.consume(limit=1, time_limit=10).reason == "message limit reached"
+    [run] = project.runs()
+    assert (run["number"], run["attempt"], run["time"] >= due) == (1, 1, True)
+
+
+def test_a_kombu_backend_that_cannot_keep_the_promises_is_refused_by_name(dsn_of):
+    for scheme, complaint in {
+        "redis": "Use redis://",
+        "sqla": "Use postgresql://",
+        "mongodb": "mongodb backend loses",
+        "gcpubsub": "cannot delay",
+    }.items():
+        with pytest.raises(ConfigurationError, match=complaint):
+            Bus(name="shop", transports={"t": f"kombu+{scheme}://127.0.0.1"})
+    with Bus(name="bridged", transports={"t": f"kombu+{dsn_of('sqs')}"}) as bus:
+        assert bus.dispatch(Job(), transport="t").status == "sent"

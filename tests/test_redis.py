@@ -1,0 +1,206 @@
+"""What is particular to Redis: groups, trimming, dead consumers, Sentinel and Cluster."""
+
+import subprocess
+from collections import Counter
+from contextlib import ExitStack
+
+import pytest
+import redis
+
+from messenger import Message, MessageRejected, TransportError, handler
+from support.backends import program, redis_server
+from support.jobs import Job
+from support.waiting import wait_until
+
+
+class Placed(Message, name="placed"):
+    number: int = 0
+
+
+@pytest.fixture
+def dsn(dsn_of):
+    return dsn_of("redis")
+
+
+@pytest.fixture
+def client(dsn):
+    with redis.Redis.from_url(dsn) as client:
+        yield client
+
+
+def drain(bus):
+    return bus.consume(stop_when_empty=True, time_limit=60)
+
+
+@pytest.fixture
+def subscriber(make_bus, dsn, app_name):
+    """Makes a service that reads the shared stream, and notes what it runs in `.runs`."""
+
+    def make(name, failures=0):
+        @handler(name=name)
+        async def work(message: Placed):
+            make.runs[name] += 1
+            if make.runs[name] <= failures:
+                raise ValueError
+
+        options, retry = {"stream": f"{app_name}.events"}, {"delays": [0.01, 0.01]}
+        bus = make_bus(work, dsn=dsn, name=f"{app_name}{name}", options=options, retry=retry)
+        bus.setup()
+        return bus
+
+    make.runs = Counter()
+    make.publisher = make_bus(dsn=dsn, options={"stream": f"{app_name}.events", "queues": []})
+    return make
+
+
+@pytest.mark.parametrize("delay", [None, 0.001])
+def test_one_groups_retry_or_replay_reaches_no_other(subscriber, delay):
+    with pytest.raises(MessageRejected, match="No group reads"):
+        subscriber.publisher.dispatch(Placed(), delay=delay)
+    a, b = subscriber("a", failures=3), subscriber("b")
+    subscriber.publisher.dispatch(Placed(), delay=delay)
+    a.consume(limit=3, time_limit=10), drain(b)
+    assert subscriber.runs == {"a": 3, "b": 1}
+    a.failed.retry()
+    drain(a), drain(b)
+    assert subscriber.runs == {"a": 4, "b": 1}
+
+
+def test_a_shared_stream_is_trimmed_only_behind_its_slowest_group(subscriber, client, app_name):
+    a, b, purged = subscriber("a"), subscriber("b"), subscriber("purged")
+    subscriber.publisher.dispatch_many(Placed(number=n) for n in range(10_000))
+    drain(a)
+    assert purged.purge() == {"async": 10_000}
+    assert client.xlen(f"{app_name}.events") == 10_000
+    drain(b), drain(purged)
+    assert (subscriber.runs, client.xlen(f"{app_name}.events")) == ({"a": 10_000, "b": 10_000}, 0)
+
+
+def test_symfonys_dsn_names_a_stream_and_a_group(make_bus, dsn, client, app_name):
+    server = dsn.rpartition("/")[0]
+    apart = make_bus(transports=dict.fromkeys(["async", "other"], f"{server}/{app_name}"))
+    apart.dispatch(Placed())
+    assert [stats.ready for stats in apart.stats().values()] == [1, 0]
+    make_bus(dsn=f"{server}/{app_name}/billing").dispatch(Placed())
+    assert [group["name"] for group in client.xinfo_groups(app_name)] == [b"billing"]
+
+
+def test_entries_deleted_or_written_by_hand_stop_nothing(project, dsn, client):
+    bus, key = project.configure(dsn, {"lease": "500ms"}), f"{project.name}.async"
+    bus.setup()
+    bus.dispatch(Job(number=0))
+    client.xreadgroup(key, "a dead worker", {key: ">"})
+    client.xtrim(key, 0, approximate=False)
+    client.xadd(key, {"message": "not ours"})
+    bus.dispatch(Job(number=1))
+    worker = project.start_worker()
+    worker.wait_for_log("ERROR")
+    wait_until(lambda: client.xpending(key, key)["pending"] == client.xlen(key) == 0)
+    client.delete(key)
+    bus.dispatch(Job(number=2))
+    assert [run["number"] for run in project.wait_for_runs(2)] == [1, 2]
+    assert [parked.body for parked in bus.failed.show()] == [b"message not ours"]
+
+
+def test_killed_workers_entries_are_reclaimed_and_their_names_forgotten(project, dsn, client):
+    bus, key = project.configure(dsn, {"lease": "1s"}), f"{project.name}.async"
+    bus.dispatch_many(Job(number=n, wait_for_gate=True) for n in range(30))
+    for count in range(1, 5):
+        worker = project.start_worker("--concurrency", 3)
+        project.wait_for_runs(count * 3)
+        worker.process.kill()
+    project.open_gate()
+    project.start_worker()
+    wait_until(lambda: client.xpending(key, key)["pending"] == client.xlen(key) == 0)
+    assert {run["number"] for run in project.runs()} == set(range(30))
+    wait_until(lambda: len(client.xinfo_consumers(key, key)) == 1)
+
+
+def test_settings_that_can_lose_a_queue_are_reported(project):
+    options = ("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru", "--requirepass", "p@ss")
+    with redis_server(*options) as server:
+        project.configure(f"redis://:p%40ss@127.0.0.1:{server.port}")
+        for report in (
+            project.run("setup"),
+            project.run("consume", "--stop-when-empty", "--quiet"),
+        ):
+            assert "allkeys-lru" in report.stderr
+            assert "appendfsync always" in report.stderr
+        with redis.Redis(port=server.port, password="p@ss") as client:
+            client.config_set(
+                "maxmemory-policy", "noeviction", "appendonly", "yes", "appendfsync", "always"
+            )
+        assert project.run("setup").stderr == ""
+        with pytest.raises(TransportError, match="refused the login"):
+            project.configure(f"redis://127.0.0.1:{server.port}").dispatch(Job())
+
+
+def test_a_full_server_can_still_be_drained(project):
+    with (
+        redis_server("--maxmemory-policy", "noeviction") as server,
+        redis.Redis(port=server.port) as client,
+    ):
+        bus = project.configure(f"redis://127.0.0.1:{server.port}", send_timeout="500ms")
+        bus.setup()
+        bus.dispatch_many([Job(text="x" * 10_000)] * 300)
+        client.config_set("maxmemory", client.info("memory")["used_memory"] // 2)
+        with pytest.raises(TransportError, match="cannot take writes"):
+            bus.dispatch(Job())
+        assert drain(bus).handled == 300
+
+
+def survives_losing(master, project, dsn):
+    bus = project.configure(dsn, {"lease": "2s"}, send_timeout="30s")
+    worker = project.start_worker()
+    bus.dispatch(Job(number=0, fail_times=1))
+    project.wait_for_runs(2)
+    bus.dispatch(Job(number=1), delay=2)
+    server = master()
+    with redis.Redis(port=server.port) as client:
+        offset = client.info("replication")["master_repl_offset"]
+        wait_until(lambda: client.info("replication").get("slave0", {}).get("offset", 0) >= offset)
+    server.kill()
+    bus.dispatch(Job(number=2, fail_times=9))
+    wait_until(lambda: {run["number"] for run in project.runs()} == {0, 1, 2}, 60, worker.log)
+    worker.wait_for_log("ERROR   failed")
+    assert {parked.attempts for parked in bus.failed.show()} == {4}
+
+
+def test_sentinel_fails_over(project):
+    with ExitStack() as stack:
+        master = stack.enter_context(redis_server("--repl-diskless-sync-delay", 0))
+        stack.enter_context(redis_server("--replicaof", "127.0.0.1", master.port))
+        with redis.Redis(port=master.port) as client:
+            wait_until(
+                lambda: client.info("replication").get("slave0", {}).get("state") == "online"
+            )
+        sentinel = stack.enter_context(redis_server(sentinel_of=master.port))
+        dsn = f"redis://127.0.0.1:{sentinel.port}/1?sentinel_master=main"
+        survives_losing(lambda: master, project, dsn)
+
+
+def test_cluster_fails_over(project):
+    options = (
+        "--cluster-enabled",
+        "yes",
+        "--cluster-node-timeout",
+        1000,
+        "--repl-diskless-sync-delay",
+        0,
+        "--repl-ping-replica-period",
+        1,
+    )
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(redis_server(*options)) for _ in range(6)]
+        clients = {node: stack.enter_context(redis.Redis(port=node.port)) for node in nodes}
+        addresses = [f"127.0.0.1:{node.port}" for node in nodes]
+        create = ["--cluster", "create", *addresses, "--cluster-replicas", "1", "--cluster-yes"]
+        subprocess.run([program("redis-cli"), *create], check=True, capture_output=True)
+        wait_until(
+            lambda: all(c.cluster("info")["cluster_state"] == "ok" for c in clients.values())
+        )
+
+        def holder_of_the_queue():
+            return next(n for n, c in clients.items() if c.role()[0] == b"master" and c.dbsize())
+
+        survives_losing(holder_of_the_queue, project, f"redis://{addresses[0]}?cluster=true")

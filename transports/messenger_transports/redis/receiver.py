@@ -1,0 +1,133 @@
+"""Consuming a queue's streams as one of its group's consumers, and paging through a stream."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Awaitable, Callable, Sequence
+from secrets import token_hex
+from time import monotonic
+from typing import Any
+
+from messenger.threads import wait_for_event
+from messenger.transport import Delivery, load_headers
+from messenger_transports.redis import scripts
+from messenger_transports.redis.client import Client, MissingGroup
+from messenger_transports.redis.options import Stream
+
+# Nothing announces a new delayed message or a lapsed lease, so look this often.
+_LOOK_INTERVAL = 0.1
+
+
+def _delivery(stream: Stream, entry: Any) -> Delivery:
+    entry_id, flat = entry
+    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+    message_id = fields.get(b"id", b"").decode(errors="backslashreplace")
+    # Another program's entry may have any fields. It is still handed on, to be parked.
+    body = fields[b"body"] if b"body" in fields else b" ".join(flat)
+    headers = load_headers(fields.get(b"headers", b"{}"))
+    return Delivery(message_id or None, body, headers, (stream, entry_id))
+
+
+class RedisReceiver:
+    def __init__(
+        self,
+        client: Client,
+        streams: list[Stream],
+        group: str,
+        lease_ms: int,
+        create_groups: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._client = client
+        self._streams = streams
+        self._group = group
+        self._consumer = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
+        self._lease_ms = lease_ms
+        self._create_groups = create_groups
+        self._stopped = asyncio.Event()
+        self._tidy_at = 0.0
+
+    async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
+        deadline = monotonic() + wait
+        while prefetch and not self._stopped.is_set():
+            try:
+                deliveries, positions, next_due = await self._fetch(limit)
+            except MissingGroup:
+                await self._create_groups()
+                continue
+            if deliveries or (remaining := deadline - monotonic()) <= 0:
+                return deliveries
+            await self._wait_for_entries(positions, min(remaining, next_due))
+        return []
+
+    async def ack(self, deliveries: Sequence[Delivery]) -> None:
+        await self._settle("ack", deliveries)
+
+    async def release(self, deliveries: Sequence[Delivery]) -> None:
+        await self._settle("release", deliveries)
+
+    async def extend(self, deliveries: Sequence[Delivery]) -> None:
+        await self._settle("extend", deliveries)
+
+    async def stop(self) -> None:
+        self._stopped.set()
+
+    async def close(self) -> None:
+        """What is still held comes back when its lease ends, and another worker forgets us."""
+
+    async def _fetch(self, limit: int) -> tuple[list[Delivery], dict[str, bytes], float]:
+        if tidy := monotonic() > self._tidy_at:
+            self._tidy_at = monotonic() + self._lease_ms / 2000
+        deliveries: list[Delivery] = []
+        positions, next_due = {}, _LOOK_INTERVAL
+        for stream in self._streams:
+            if (room := limit - len(deliveries)) > 0:
+                arguments = (self._group, self._consumer, self._lease_ms, room, int(tidy))
+                entries, position, due_ms = await self._client.run(
+                    scripts.FETCH, stream, *arguments
+                )
+                deliveries += [_delivery(stream, entry) for entry in entries]
+                positions[stream.key] = position
+                next_due = next_due if due_ms < 0 else min(next_due, due_ms / 1000)
+        return deliveries, positions, next_due
+
+    async def _wait_for_entries(self, positions: dict[str, bytes], seconds: float) -> None:
+        if seconds < _LOOK_INTERVAL:  # An idle server times a blocked read only ten times a second.
+            await wait_for_event(self._stopped, seconds)
+            return
+        # XREAD takes nothing, so unlike XREADGROUP it strands nothing if its reply is lost.
+        async with self._client.use(self._streams[0]) as redis:
+            await redis.xread(positions, count=1, block=int(seconds * 500))
+
+    async def _settle(self, action: str, deliveries: Sequence[Delivery]) -> None:
+        for stream in self._streams:
+            if held := {d.receipt[1]: d for d in deliveries if d.receipt[0] is stream}:
+                arguments = (self._group, self._consumer, action, int(stream.is_shared), *held)
+                for entry_id in await self._client.run(scripts.SETTLE, stream, *arguments):
+                    held[entry_id].lost = True
+
+
+class RedisCursor:
+    def __init__(self, client: Client, stream: Stream, last_id: bytes | None) -> None:
+        self._client = client
+        self._stream = stream
+        self._last_id = last_id
+        self._start = b"-"
+
+    async def read(self, limit: int) -> list[Delivery]:
+        if self._last_id is None:
+            return []
+        entries = await self._client.run(
+            scripts.PAGE, self._stream, self._start, self._last_id, limit
+        )
+        if entries:
+            self._start = b"(" + entries[-1][0]
+        return [_delivery(self._stream, entry) for entry in entries]
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        if deliveries:
+            await self._client.run(
+                scripts.DELETE, self._stream, *(d.receipt[1] for d in deliveries)
+            )
+
+    async def close(self) -> None:
+        """It holds nothing."""

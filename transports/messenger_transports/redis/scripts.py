@@ -1,0 +1,178 @@
+"""Every change to a queue, as Lua that the server runs atomically. Redis 6.2 commands only.
+
+A stream entry has the fields `id`, `headers` (JSON) and `body`. A delayed message is a member of a
+sorted set, scored by when it is due on the server's clock: a 32-character token, the id as JSON, a
+line feed, the headers, a line feed, the body. A script does not roll back, so each adds before it
+removes. KEYS are always a stream and its sorted set.
+"""
+
+_PRELUDE = """
+local stream, delayed = KEYS[1], KEYS[2]
+local function now()
+    local time = redis.call('TIME')
+    return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+local function fields(list)
+    local map = {}
+    for i = 1, #list, 2 do map[list[i]] = list[i + 1] end
+    return map
+end
+local function groups()
+    local found = {}
+    if redis.call('EXISTS', stream) == 1 then
+        for _, list in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
+            local group = fields(list)
+            found[group.name] = group
+        end
+    end
+    return found
+end
+local function lapsed(group, lease, limit)
+    return redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', limit)
+end
+"""
+
+_TRIM = """
+-- A shared stream keeps what any group has yet to read or to acknowledge.
+local function trim()
+    local low_time, low_sequence, low_id
+    for name, group in pairs(groups()) do
+        local oldest = group.pending > 0 and redis.call('XPENDING', stream, name)[2]
+        local time, sequence = string.match(oldest or group['last-delivered-id'], '(%d+)-(%d+)')
+        if not oldest then sequence = sequence + 1 end
+        local t, s = tonumber(time), tonumber(sequence)
+        if not low_id or t < low_time or (t == low_time and s < low_sequence) then
+            low_time, low_sequence, low_id = t, s, time .. '-' .. sequence
+        end
+    end
+    if low_id then redis.call('XTRIM', stream, 'MINID', low_id) end
+end
+"""
+
+SEND = f"""{_PRELUDE}
+-- ARGV: is shared, then for each message: delay in ms, id (or the member's head), headers, body.
+if ARGV[1] == '1' and next(groups()) == nil then return 0 end
+for i = 2, #ARGV, 4 do
+    if ARGV[i] == '0' then
+        redis.call('XADD', stream, '*',
+            'id', ARGV[i + 1], 'headers', ARGV[i + 2], 'body', ARGV[i + 3])
+    else
+        local member = ARGV[i + 1] .. '\\n' .. ARGV[i + 2] .. '\\n' .. ARGV[i + 3]
+        redis.call('ZADD', delayed, now() + ARGV[i] + 1, member)
+    end
+end
+return 1
+"""
+
+CREATE_GROUP = f"""{_PRELUDE}
+if groups()[ARGV[1]] then return 1 end
+if ARGV[2] == '0' then return 0 end
+redis.call('XGROUP', 'CREATE', stream, ARGV[1], '0', 'MKSTREAM')
+return 1
+"""
+
+FETCH = f"""{_PRELUDE}
+-- Gives the entries; and if there are none, the last id to wait behind and the ms until one is due.
+local group, consumer, lease, limit, tidy = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
+for _, member in ipairs(redis.call('ZRANGEBYSCORE', delayed, '-inf', now(), 'LIMIT', 0, limit)) do
+    local id_end = string.find(member, '\\n', 1, true)
+    local headers_end = string.find(member, '\\n', id_end + 1, true)
+    -- A full server refuses this, and must still let workers drain it.
+    local added = redis.pcall('XADD', stream, '*',
+        'id', cjson.decode(string.sub(member, 33, id_end - 1)),
+        'headers', string.sub(member, id_end + 1, headers_end - 1),
+        'body', string.sub(member, headers_end + 1))
+    if type(added) == 'table' then break end
+    redis.call('ZREM', delayed, member)
+end
+local entries = {{}}
+for _, pending in ipairs(lapsed(group, lease, limit)) do
+    local entry = redis.call('XCLAIM', stream, group, consumer, lease, pending[1])[1]
+    if entry then entries[#entries + 1] = entry
+    else redis.call('XACK', stream, group, pending[1]) end -- Somebody deleted it by hand.
+end
+if #entries < limit then
+    local read = redis.call(
+        'XREADGROUP', 'GROUP', group, consumer, 'COUNT', limit - #entries, 'STREAMS', stream, '>')
+    for _, entry in ipairs(read and read[1][2] or {{}}) do entries[#entries + 1] = entry end
+end
+if tidy == '1' then
+    for _, list in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+        local other = fields(list)
+        if other.pending == 0 and other.idle > tonumber(lease) and other.name ~= consumer then
+            redis.call('XGROUP', 'DELCONSUMER', stream, group, other.name)
+        end
+    end
+end
+if #entries > 0 then return {{entries, '', -1}} end
+local due = redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2]
+return {{entries, groups()[group]['last-delivered-id'], due and math.max(due - now(), 0) or -1}}
+"""
+
+SETTLE = f"""{_PRELUDE}{_TRIM}
+-- Acts only on the entries that this consumer still owns, and gives the ids of the others.
+local group, consumer, action, is_shared = ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1'
+local owned, lost = {{}}, {{}}
+if groups()[group] then
+    for _, pending in ipairs(redis.call('XPENDING', stream, group, '-', '+', 1000000, consumer)) do
+        owned[pending[1]] = true
+    end
+end
+for i = 5, #ARGV do
+    local id = ARGV[i]
+    if not owned[id] then
+        lost[#lost + 1] = id
+    elseif action == 'ack' then
+        redis.call('XACK', stream, group, id)
+        if not is_shared then redis.call('XDEL', stream, id) end
+    elseif action == 'extend' then
+        redis.call('XCLAIM', stream, group, consumer, 0, id, 'JUSTID')
+    else -- Nobody's, and idle since 1970, so that the next fetch claims it.
+        redis.call('XCLAIM', stream, group, 'released', 0, id, 'TIME', 1, 'JUSTID')
+    end
+end
+if action == 'ack' and is_shared then trim() end
+return lost
+"""
+
+COUNT = f"""{_PRELUDE}
+-- Gives ready (-1 if the server cannot tell), delayed and in flight.
+local group, is_shared = groups()[ARGV[1]], ARGV[3] == '1'
+local due = redis.call('ZCOUNT', delayed, '-inf', now())
+local later = redis.call('ZCARD', delayed) - due
+if not group then return {{redis.call('XLEN', stream) + due, later, 0}} end
+local returned = #lapsed(ARGV[1], ARGV[2], 1000000)
+local unread = math.max(redis.call('XLEN', stream) - group.pending, 0)
+if is_shared then unread = group.lag end
+return {{unread and unread + returned + due or -1, later, group.pending - returned}}
+"""
+
+PURGE = f"""{_PRELUDE}{_TRIM}
+-- Drops up to 1,000 waiting messages, and says how many.
+local name, is_shared = ARGV[1], ARGV[3] == '1'
+local group, ids = groups()[name], {{}}
+if is_shared and not group then return 0 end
+for _, pending in ipairs(group and lapsed(name, ARGV[2], 500) or {{}}) do
+    redis.call('XACK', stream, name, pending[1])
+    ids[#ids + 1] = pending[1]
+end
+local after = group and '(' .. group['last-delivered-id'] or '-'
+local unread = redis.call('XRANGE', stream, after, '+', 'COUNT', 500)
+for _, entry in ipairs(unread) do ids[#ids + 1] = entry[1] end
+if is_shared then -- The other groups still want these, and the delayed ones too.
+    if #unread > 0 then redis.call('XGROUP', 'SETID', stream, name, unread[#unread][1]) end
+    trim()
+    return #ids
+end
+if #ids > 0 then redis.call('XDEL', stream, unpack(ids)) end
+local count = #ids + redis.call('ZCARD', delayed)
+redis.call('UNLINK', delayed)
+return count
+"""
+
+LAST_ID = (
+    "local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1] return last and last[1]"
+)
+PAGE = "return redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[2], 'COUNT', ARGV[3])"
+DELETE = "for _, id in ipairs(ARGV) do redis.call('XDEL', KEYS[1], id) end"
+INFO = "return redis.call('INFO')"

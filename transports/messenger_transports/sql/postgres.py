@@ -1,0 +1,101 @@
+"""`postgresql://`, on psycopg. It keeps no state in the session, so a transaction pooler works."""
+
+from typing import Any
+from urllib.parse import unquote
+
+import psycopg
+from psycopg import errors
+
+from messenger.errors import TransportError, TransportUnavailable
+from messenger.transport import TransportConfig
+from messenger_transports.sql.database import Dialect, MissingTable
+from messenger_transports.sql.server import CONNECT_TIMEOUT, LONGEST_CALL, Conflict, ServerDatabase
+from messenger_transports.sql.transport import SqlOptions, SqlTransport
+
+_OLDEST_VERSION = 10
+
+
+class PostgresOptions(SqlOptions):
+    host: str | None = None
+    """A folder here is where the server's socket is."""
+    sslmode: str | None = None
+    sslrootcert: str | None = None
+    sslcert: str | None = None
+    sslkey: str | None = None
+
+
+class PostgresTransport(SqlTransport):
+    def __init__(self, config: TransportConfig) -> None:
+        options = config.parse(PostgresOptions)
+        super().__init__(config, options, PostgresDatabase(config, options), is_server=True)
+
+
+class PostgresDatabase(ServerDatabase):
+    driver_error = psycopg.Error
+    begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{LONGEST_CALL}s'"
+    dialect = Dialect(
+        now="floor(extract(epoch FROM statement_timestamp()) * 1000)::bigint",
+        lock_rows="FOR UPDATE SKIP LOCKED",
+        # Not LISTEN: a pooler breaks it in silence, and NOTIFY serializes the cluster's commits.
+        poll_interval=0.025,
+        # IF NOT EXISTS does not stop two sessions from both trying.
+        before_create="SELECT pg_advisory_xact_lock(hashtext('messenger_schema'))",
+        create=(
+            """CREATE TABLE IF NOT EXISTS {table} (
+    id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    queue TEXT NOT NULL,
+    available_at BIGINT NOT NULL DEFAULT 0,
+    leased_until BIGINT NOT NULL DEFAULT 0,
+    lease_token TEXT NOT NULL DEFAULT '',
+    message_id TEXT,
+    headers TEXT NOT NULL,
+    body BYTEA NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_analyze_scale_factor = 0.05)""",
+            "CREATE INDEX IF NOT EXISTS {table}_order ON {table} (queue, available_at, id)",
+        ),
+        unless_present="ON CONFLICT DO NOTHING",
+    )
+
+    def __init__(self, config: TransportConfig, options: PostgresOptions) -> None:
+        super().__init__()
+        dsn = config.dsn
+        files = options.model_dump(include={"sslrootcert", "sslcert", "sslkey"}, exclude_none=True)
+        self._settings: dict[str, Any] = {
+            "host": dsn.host or options.host,
+            "port": dsn.port,
+            "user": dsn.user,
+            "password": dsn.password,
+            "dbname": unquote(dsn.path.strip("/")) or None,
+            "sslmode": options.sslmode,
+            **{key: v if v == "system" else str(config.root / v) for key, v in files.items()},
+        }
+        self._name = f"PostgreSQL at {dsn.host or options.host or 'its socket'}:{dsn.port or 5432}"
+
+    def connect(self) -> psycopg.Connection[Any]:
+        connection = psycopg.connect(
+            **self._settings,
+            autocommit=True,
+            prepare_threshold=None,
+            client_encoding="UTF8",
+            connect_timeout=CONNECT_TIMEOUT,
+            keepalives_idle=10,
+            tcp_user_timeout=LONGEST_CALL * 1000,
+        )
+        if (version := connection.info.server_version // 10_000) < _OLDEST_VERSION:
+            connection.close()
+            raise TransportError(f"{self._name} is version {version}. Messenger needs 10 or later.")
+        return connection
+
+    def translate(self, error: Exception) -> TransportError:
+        text = str(error).splitlines()[0].rstrip(".")
+        if isinstance(error, errors.UndefinedTable):
+            return MissingTable(f"{self._name} says: {text}. Run `messenger setup` to create it.")
+        if isinstance(error, errors.DeadlockDetected | errors.SerializationFailure):
+            return Conflict(f"{self._name} says: {text}.")
+        is_final = any(words in text for words in ("authentication failed", "does not exist"))
+        if (
+            isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction)
+            and not is_final
+        ):
+            return TransportUnavailable(f"Cannot reach {self._name}: {text}.")
+        return TransportError(f"{self._name} refused: {text}.")
