@@ -17,6 +17,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: '3.11'
-      - name: Install RabbitMQ, for the tests that kill a broker of their own
-        run: sudo apt-get update && sudo apt-get install -y rabbitmq-server
+      - name: Install the servers that tests start for themselves
+        run: |
+          sudo apt-get update
+          sudo apt-get install -y rabbitmq-server redis-server pgbouncer beanstalkd
       - run: make test-containers

@@ -41,7 +41,7 @@ _Serializer = Annotated[
 
 class TransportSettings(StrictModel):
     dsn: SecretStr
-    """Where the broker is: amqp://, amqps://, sqlite:///, in-memory:// or sync://."""
+    """Where the broker is: amqp://, redis://, sqlite:///, postgresql://, sqs:// and so on."""
     options: dict[str, Any] = Field(default={}, repr=False)
     """The backend's own options, such as `queues`, `exchange`, `auto_setup` and `lease`."""
     retry_strategy: RetryStrategy = Field(default_factory=RetryStrategy)
