@@ -53,6 +53,8 @@ class TestMysql(TransportConformance):
 
 
 class TestBeanstalkd(TransportConformance):
+    ends_leases = False  # 1.12 drops a job's timer as soon as another connection speaks.
+
     @pytest.fixture
     def dsn(self, dsn_of):
         return dsn_of("beanstalkd")

@@ -127,9 +127,9 @@ def test_settings_that_can_lose_a_queue_are_reported(project):
             assert "allkeys-lru" in report.stderr
             assert "appendfsync always" in report.stderr
         with redis.Redis(port=server.port, password="p@ss") as client:
-            client.config_set(
-                "maxmemory-policy", "noeviction", "appendonly", "yes", "appendfsync", "always"
-            )
+            client.config_set("maxmemory-policy", "noeviction")
+            client.config_set("appendonly", "yes")
+            client.config_set("appendfsync", "always")
         assert project.run("setup").stderr == ""
         with pytest.raises(TransportError, match="refused the login"):
             project.configure(f"redis://127.0.0.1:{server.port}").dispatch(Job())

@@ -94,6 +94,8 @@ class TransportConformance:
     is_shared: ClassVar[bool] = True
     """Two buses with one DSN see the same messages."""
     keeps_order: ClassVar[bool] = True
+    ends_leases: ClassVar[bool] = True
+    """The broker takes a message back from a holder that is silent but still connected."""
     crowd: ClassVar[int] = 500
     """How many messages the competing workers share."""
     lateness: ClassVar[float] = 2.0
@@ -233,7 +235,7 @@ class TransportConformance:
         driver.send("a")
         lapsed, successor = driver.receiver(), driver.receiver()
         stale = driver.take(lapsed, 1)
-        if driver.transport.lease is None:
+        if driver.transport.lease is None or not self.ends_leases:
             call_io(lapsed.close())
         taken_over = driver.take(successor, 1)
         call_io(lapsed.ack(stale))

@@ -24,7 +24,7 @@ T = TypeVar("T")
 Client = greenstalk.Client[bytes]
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_+/;.$()][A-Za-z0-9_+/;.$()-]{0,195}")
-_EMPTY_TUBE = "messenger.always-empty"
+_OLDEST_VERSION = (1, 12)
 _TIMEOUT = 10.0
 _POLL_INTERVAL = 0.05
 # Room for the headers that parking adds, so that whatever is accepted can also be parked.
@@ -34,11 +34,11 @@ _HEADROOM = 16 * 1024
 class _Line:
     """A connection and its thread. The jobs that it has reserved come back when it closes."""
 
-    def __init__(self, address: tuple[str, int], tube: str = _EMPTY_TUBE) -> None:
+    def __init__(self, address: tuple[str, int], tube: str = greenstalk.DEFAULT_TUBE) -> None:
         self.name = f"beanstalkd at {address[0]}:{address[1]}"
         self.held: set[Delivery] = set()
         self._address = address
-        self.tube = tube
+        self._tube = tube
         self._client: Client | None = None
         self._thread: ThreadPool | None = None
 
@@ -67,9 +67,7 @@ class _Line:
             if self._client is None:
                 self._socket = socket.create_connection(self._address, timeout)
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._client = greenstalk.Client(
-                    self._socket, encoding=None, watch=[_EMPTY_TUBE, self.tube]
-                )
+                self._client = greenstalk.Client(self._socket, encoding=None, use=self._tube)
             self._socket.settimeout(timeout)
             return work(self._client)
         except (OSError, greenstalk.Error) as error:
@@ -88,10 +86,13 @@ def _delivery(job: greenstalk.Job[bytes]) -> Delivery:
 
 
 def _reserve(limit: int, client: Client) -> list[Delivery]:
+    """Not `reserve`, which needs a timeout: 1.12 drops its timers when others are talking to it."""
     deliveries: list[Delivery] = []
-    with suppress(greenstalk.TimedOutError, greenstalk.DeadlineSoonError):
+    with suppress(greenstalk.NotFoundError):
         while len(deliveries) < limit:
-            deliveries.append(_delivery(client.reserve(timeout=0)))
+            job = client.peek_ready()
+            with suppress(greenstalk.NotFoundError):  # Another worker was quicker.
+                deliveries.append(_delivery(client.reserve_job(job.id)))
     return deliveries
 
 
@@ -113,7 +114,7 @@ class BeanstalkdTransport:
         for queue in self.queues:
             if not _VALID_NAME.fullmatch(queue):
                 raise config.error(f"{queue!r} cannot be a tube: use letters, digits and _+/;.$()-")
-        # The server counts in whole seconds, and will not reserve during a job's last one.
+        # The server counts in whole seconds.
         self.lease = max(2, ceil(options.lease))
         self._address = (config.dsn.host or "localhost", config.dsn.port or 11300)
         self._line = _Line(self._address)
@@ -128,7 +129,12 @@ class BeanstalkdTransport:
 
     async def receiver(self, queue: str) -> "BeanstalkdReceiver":
         line = _Line(self._address, queue)
-        await line.run(greenstalk.Client.using)
+        version = str((await line.run(greenstalk.Client.stats))["version"])
+        if (0,) < tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_VERSION:
+            await line.close()
+            raise TransportError(
+                f"{line.name} is version {version}. Messenger needs 1.12 or later."
+            )
         return BeanstalkdReceiver(line)
 
     async def risks(self) -> list[str]:
@@ -194,7 +200,6 @@ class BeanstalkdReceiver:
 
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
         deadline = monotonic() + wait
-        # It polls, because a blocked reserve would keep this connection from acknowledging.
         while prefetch and not self._stopped.is_set():
             deliveries = await self._line.run(partial(self._hold, limit))
             if deliveries or (remaining := deadline - monotonic()) <= 0:
@@ -220,11 +225,6 @@ class BeanstalkdReceiver:
     def _hold(self, limit: int, client: Client) -> list[Delivery]:
         deliveries = _reserve(limit, client)
         self._line.held.update(deliveries)
-        if len(deliveries) == limit:
-            # beanstalkd 1.12 ends no lease of a connection whose last reserve did not time out.
-            client.ignore(self._line.tube)
-            _reserve(1, client)
-            client.watch(self._line.tube)
         return deliveries
 
     def _each(
