@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -162,7 +162,15 @@ class Application:
             link = self._transports[_require("transport", chosen, self._transports)]
             if link is None or not link.queues:
                 raise ConfigurationError(f"{chosen!r} has no queue to keep failed messages in")
-        return None if chosen == name else link
+            if chosen == name:
+                return None
+            one, other = (replace(self.dsns[each], query={}) for each in (name, chosen))
+            if one == other and (shared := set(link.queues) & set(self.links[name].queues)):
+                raise ConfigurationError(
+                    f"{name!r} and {chosen!r} share the queue {min(shared)!r}, so a parked "
+                    "message would run again at once. Give one of them another"
+                )
+        return link
 
     def _load_code(self) -> Code:
         if self.origin.file and str(self.origin.root) not in sys.path:

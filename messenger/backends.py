@@ -15,12 +15,12 @@ _BUILT_IN = {
     scheme: (f"messenger_transports.{module}", name, extra)
     for schemes, module, name, extra in (
         ("amqp amqps", "amqp", "AmqpTransport", None),
-        ("redis rediss", "redis", "RedisTransport", None),
+        ("redis rediss valkey valkeys", "redis", "RedisTransport", None),
         ("sqlite", "sql.sqlite", "SqliteTransport", None),
         ("postgresql postgres", "sql.postgres", "PostgresTransport", "postgres"),
         ("mysql mariadb", "sql.mysql", "MysqlTransport", "mysql"),
         ("beanstalkd", "beanstalkd", "BeanstalkdTransport", "beanstalkd"),
-        ("sqs kombu+", "bridge", "kombu_transport", None),
+        ("sqs kombu", "bridge", "kombu_transport", None),
         ("in-memory", "memory", "MemoryTransport", None),
     )
     for scheme in schemes.split()
@@ -30,7 +30,16 @@ Backend = Callable[[TransportConfig], Transport]
 
 
 def find_backend(config: TransportConfig) -> Backend:
-    scheme = "kombu+" if config.dsn.scheme.startswith("kombu+") else config.dsn.scheme
+    scheme = config.dsn.scheme
+    # Both kombu+sqs:// and SQLAlchemy's postgresql+psycopg:// go by their first part.
+    if (family := scheme.partition("+")[0]) in (
+        "kombu",
+        "postgresql",
+        "mysql",
+        "mariadb",
+        "sqlite",
+    ):
+        scheme = family
     if scheme in _BUILT_IN:
         module, name, extra = _BUILT_IN[scheme]
         try:

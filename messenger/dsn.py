@@ -36,7 +36,7 @@ class Dsn:
             port = url.port
         except ValueError:
             raise ConfigurationError(
-                f"the DSN's host or port cannot be read. {_ENCODING_HINT}"
+                f"the DSN's host or port cannot be read; it takes one of each. {_ENCODING_HINT}"
             ) from None
         if url.scheme != "sqlite" and "@" in url.path + url.query:
             # Part of the password would be taken for the host, and shown as the host.
@@ -45,14 +45,15 @@ class Dsn:
             scheme=url.scheme,
             user=None if url.username is None else unquote(url.username),
             password=None if url.password is None else unquote(url.password),
-            host=url.hostname,
+            host=url.hostname and unquote(url.hostname),
             port=port,
             path=url.path,
             query=_nest(parse_qsl(url.query)),
         )
 
     def __str__(self) -> str:
-        user = f"{self.user}{':***' if self.password else ''}@" if self.user else ""
+        # A lone name before the @ may be a password, as Symfony writes Redis's.
+        user = f"{self.user or ''}:***@" if self.password else "***@" if self.user else ""
         host = f"[{self.host}]" if self.host and ":" in self.host else self.host or ""
         port = f":{self.port}" if self.port else ""
         return f"{self.scheme}://{user}{host}{port}{self.path}"

@@ -122,8 +122,10 @@ def wrap(
         raise InvalidMessage(f"{what} is not a message. Dispatch {hint}.")
     if type(message) is Envelope:
         raise InvalidMessage("Dispatch envelope.message, with stamps= and id= if you need them.")
-    if id is not None and not (isinstance(id, str) and 0 < len(id.encode()) <= MAX_ID_BYTES):
-        raise InvalidMessage(f"A message id is a string of 1 to {MAX_ID_BYTES} bytes.")
+    if id is not None and not (
+        isinstance(id, str) and id.isprintable() and 0 < len(id.encode()) <= MAX_ID_BYTES
+    ):
+        raise InvalidMessage(f"A message id is printable text of 1 to {MAX_ID_BYTES} bytes.")
     all_stamps = _checked(stamps) if stamps else ()
     if (delay is not None or at is not None) and (seconds := _seconds_to_wait(delay, at)):
         all_stamps += (DelayStamp(seconds=seconds),)

@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
+from messenger import headers as wire
 from messenger.codec import encode
 from messenger.envelope import Envelope, Status
 from messenger.errors import RoutingError, suggest
@@ -16,6 +17,9 @@ from messenger.stamps import DelayStamp, QueueStamp, RoutingKeyStamp, TransportS
 from messenger.transport import Packet
 
 AnyEnvelope = Envelope[Any]
+
+# A backend that stores our headers inside JSON may double them, by escaping.
+_GROWTH = 2 * wire.MAX_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +109,7 @@ class Sender:
 
     def _packet(self, envelope: AnyEnvelope, route: Route) -> Packet:
         packet = Packet(envelope.id, *encode(envelope, self._name_on_wire))
+        packet.spare_bytes = _GROWTH
         if envelope.stamps:
             if delay := envelope.last(DelayStamp):
                 packet.delay = delay.seconds

@@ -55,6 +55,8 @@ class Packet:
     """Seconds that must pass before it is handed out."""
     leeway: float = 0
     """Seconds that the backend may add to the delay, if that is cheaper for it."""
+    spare_bytes: int = 0
+    """How much its headers may yet grow. Refuse it now if it could not then be parked."""
 
 
 @dataclass(slots=True, eq=False)

@@ -5,11 +5,21 @@ import time
 from collections import Counter
 from contextlib import suppress
 from statistics import median
+from urllib.parse import urlsplit
 
+import greenstalk
+import psycopg
 import pymysql
 import pytest
 
-from messenger import Bus, ConfigurationError, MessageRejected, TransportError
+from messenger import (
+    Bus,
+    ConfigurationError,
+    DispatchManyError,
+    MessageRejected,
+    TransportError,
+    TransportUnavailable,
+)
 from support.backends import run_sql
 from support.jobs import Job
 from support.servers import free_ports
@@ -88,9 +98,58 @@ def test_a_body_that_could_not_also_be_parked_is_refused(make_bus, dsn_of, kind,
     if kind == "mysql":
         size = run_sql(dsn_of(kind), "SELECT @@max_allowed_packet")[0][0] // 2
     bus = make_bus(dsn=dsn_of(kind), max_body_size="1G")
-    with pytest.raises(MessageRejected):
-        bus.dispatch(Job(text="x" * size))
-    assert bus.dispatch(Job()).status == "sent"
+    with pytest.raises(DispatchManyError) as raised:
+        bus.dispatch_many([Job(), Job(text="x" * size), Job()])
+    assert [(r.index, type(r.error)) for r in raised.value.refused] == [(1, MessageRejected)]
+    assert bus.stats()["async"].ready == 2
+
+
+def test_another_programs_large_beanstalkd_job_is_parked(project, dsn_of):
+    dsn = dsn_of("beanstalkd")
+    bus = project.configure(dsn)
+    with greenstalk.Client(
+        ("127.0.0.1", urlsplit(dsn).port), use=f"{project.name}.async"
+    ) as client:
+        client.put("x" * 990_000)
+    assert bus.consume(stop_when_empty=True, time_limit=10).failed == 1
+    assert [len(parked.body) for parked in bus.failed.show()] == [990_000]
+
+
+@pytest.mark.parametrize("kind", ["redis", "beanstalkd"])
+def test_a_process_with_a_shorter_lease_does_not_take_live_work(project, dsn_of, kind):
+    project.configure(dsn_of(kind), {"lease": "5m"})
+    project.start_worker().ready()
+    hasty = project.configure(dsn_of(kind), {"lease": "1s"})
+    hasty.dispatch(Job(wait_for_gate=True))
+    project.wait_for_runs(1)
+    assert project.start_worker("--time-limit", 3).process.wait(30) == 0
+    assert len(project.runs()) == 1
+
+
+def test_sends_that_time_out_on_a_stalled_database_do_not_arrive_later(make_bus, dsn_of, app_name):
+    dsn = dsn_of("postgres")
+    bus = make_bus(dsn=dsn, send_timeout=0.5)
+    bus.setup()
+    with psycopg.connect(dsn.partition("?")[0]) as blocker:
+        blocker.execute(f"LOCK TABLE {app_name} IN SHARE MODE")
+        for _ in range(3):
+            with pytest.raises(TransportUnavailable):
+                bus.dispatch(Job())
+        bus.close()
+    bus.dispatch(Job())
+    assert bus.stats()["async"].ready == 1
+
+
+def test_a_failure_transport_cannot_share_its_senders_queue():
+    transports = dict.fromkeys(["async", "failed"], "redis://127.0.0.1/stream/group")
+    with pytest.raises(ConfigurationError, match="share the queue 'group'"):
+        Bus(transports=transports, failure_transport="failed")
+
+
+def test_sqlalchemys_spelling_of_a_dsn_works(make_bus, dsn_of):
+    for kind, driver in (("postgres", "psycopg"), ("mysql", "pymysql")):
+        bus = make_bus(dsn=dsn_of(kind).replace("://", f"+{driver}://"))
+        assert bus.dispatch(Job()).status == "sent"
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mysql"])

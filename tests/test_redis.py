@@ -135,6 +135,19 @@ def test_settings_that_can_lose_a_queue_are_reported(project):
             project.configure(f"redis://127.0.0.1:{server.port}").dispatch(Job())
 
 
+def test_a_user_who_may_not_run_info_can_still_work_and_no_password_shows(project):
+    with redis_server("--requirepass", "hunter2") as server:
+        with redis.Redis(port=server.port, password="hunter2") as client:
+            client.execute_command(
+                "ACL", "SETUSER", "app", "on", ">pw", "~*", "+@all", "-@dangerous"
+            )
+        bus = project.configure(f"redis://app:pw@127.0.0.1:{server.port}")
+        bus.dispatch(Job())
+        assert drain(bus).handled == 1
+        project.configure(f"redis://hunter2@127.0.0.1:{server.port}")
+        assert "hunter2" not in project.run("setup").stdout + project.run("debug").stdout
+
+
 def test_a_full_server_can_still_be_drained(project):
     with (
         redis_server("--maxmemory-policy", "noeviction") as server,

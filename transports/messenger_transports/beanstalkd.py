@@ -27,8 +27,11 @@ _VALID_NAME = re.compile(r"[A-Za-z0-9_+/;.$()][A-Za-z0-9_+/;.$()-]{0,195}")
 _OLDEST_VERSION = (1, 12)
 _TIMEOUT = 10.0
 _POLL_INTERVAL = 0.05
-# Room for the headers that parking adds, so that whatever is accepted can also be parked.
-_HEADROOM = 16 * 1024
+
+
+class BeanstalkdOptions(TransportOptions):
+    tube_name: str | None = None
+    """Symfony's way to name the one queue."""
 
 
 class _Line:
@@ -107,15 +110,20 @@ def _tube_stats(tube: str, client: Client) -> Any:
 
 class BeanstalkdTransport:
     max_delay = 365 * 86400.0
+    # A job's lease is its sender's, which may be shorter than ours. So renew as for the shortest.
+    lease = 2
 
     def __init__(self, config: TransportConfig) -> None:
-        options = config.parse(TransportOptions)
-        self.queues = config.server_queue_names(options)
+        options = config.parse(BeanstalkdOptions)
+        if config.dsn.path.strip("/"):
+            raise config.error("name the tube with ?tube_name=, not in the DSN's path", "dsn")
+        self.queues = (
+            [options.tube_name] if options.tube_name else config.server_queue_names(options)
+        )
         for queue in self.queues:
             if not _VALID_NAME.fullmatch(queue):
                 raise config.error(f"{queue!r} cannot be a tube: use letters, digits and _+/;.$()-")
-        # The server counts in whole seconds.
-        self.lease = max(2, ceil(options.lease))
+        self._time_to_run = max(self.lease, ceil(options.lease))
         self._address = (config.dsn.host or "localhost", config.dsn.port or 11300)
         self._line = _Line(self._address)
 
@@ -172,21 +180,22 @@ class BeanstalkdTransport:
         self, packets: Sequence[Packet], results: list[TransportError | None], client: Client
     ) -> None:
         # Asking first also finds a dead connection while nothing is in doubt yet.
-        largest = client.stats()["max-job-size"] - _HEADROOM
+        largest = client.stats()["max-job-size"]
         tube = None
         for packet in packets:
-            if len(packet.body) > largest:
-                reason = (
-                    f"{self._line.name} has room for a body of {largest:,} bytes. Raise its -z."
+            head = json.dumps({"id": packet.id, "headers": packet.headers}, ensure_ascii=False)
+            job = head.encode(errors="backslashreplace") + b"\n" + packet.body
+            if len(job) + packet.spare_bytes > largest:
+                room = f"{largest - packet.spare_bytes:,} bytes"
+                results.append(
+                    MessageRejected(f"{self._line.name} has room for {room}. Raise its -z.")
                 )
-                results.append(MessageRejected(reason))
                 continue
             if tube != (tube := packet.queue or self.queues[0]):
                 client.use(tube)
-            head = json.dumps({"id": packet.id, "headers": packet.headers}).encode()
             results.append(OutcomeUnknown(f"{self._line.name} did not confirm the job.", packet.id))
             try:
-                client.put(head + b"\n" + packet.body, delay=ceil(packet.delay), ttr=self.lease)
+                client.put(job, delay=ceil(packet.delay), ttr=self._time_to_run)
             except greenstalk.BeanstalkdError as error:
                 results[-1] = MessageRejected(f"{self._line.name} said {type(error).__name__}.")
             else:

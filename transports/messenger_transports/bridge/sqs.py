@@ -29,8 +29,6 @@ from messenger_transports.bridge.sqs_client import BATCH, NoReply, SqsClient, Sq
 _ATTRIBUTE = "messenger"
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _LARGEST_CALL = 1024 * 1024
-# Room for the headers that parking adds, so that whatever is accepted can also be parked.
-_HEADROOM = 32 * 1024
 _BROWSING_SECONDS = 300
 
 
@@ -64,11 +62,15 @@ def _delivery(message: dict[str, Any]) -> Delivery:
     return Delivery(receipt.message_id, body, texts, receipt)  # From another client.
 
 
+def _size(entry: dict[str, Any]) -> int:
+    return len(entry["MessageBody"].encode()) + len(str(entry["MessageAttributes"]))
+
+
 def _calls(entries: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
     batch: list[dict[str, Any]] = []
     size = 0
     for entry in entries:
-        needed = len(entry["MessageBody"].encode()) + len(str(entry["MessageAttributes"]))
+        needed = _size(entry)
         if batch and (len(batch) == BATCH or size + needed > _LARGEST_CALL):
             yield batch
             batch, size = [], 0
@@ -92,6 +94,9 @@ class SqsTransport:
                 )
             if len(dead_letter_queue(queue)) > 80:
                 raise config.error(f"{queue!r} is over the 76 characters that a name may take")
+        names = [sqs_name(name) for q in self.queues for name in (q, dead_letter_queue(q))]
+        if len(set(names)) < len(names):
+            raise config.error("two of these would be one on SQS, where a dot becomes -", "options")
         self.lease = min(max(3, ceil(options.lease)), 43200)  # A poll alone takes up to a second.
         self._client = SqsClient(config, options)
 
@@ -101,8 +106,9 @@ class SqsTransport:
         by_queue: dict[str, list[dict[str, Any]]] = {}
         for index, packet in enumerate(packets):
             entry = _entry(index, packet)
-            if len(entry["MessageBody"].encode()) > (largest := _LARGEST_CALL - _HEADROOM):
-                results[index] = MessageRejected(f"SQS has room for a body of {largest:,} bytes.")
+            # Twice, as characters outside ASCII take more room in the attribute than in a header.
+            if _size(entry) > (largest := _LARGEST_CALL - 2 * packet.spare_bytes):
+                results[index] = MessageRejected(f"SQS has room for {largest:,} bytes.")
             else:
                 by_queue.setdefault(packet.queue or self.queues[0], []).append(entry)
 

@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from botocore.exceptions import (
@@ -61,9 +62,10 @@ class SqsClient:
         self, queue: str, action: str, timeout: float = _TIMEOUT, **arguments: Any
     ) -> Any:
         """One SQS action on a queue, which is created first if need be."""
+        deadline = monotonic() + timeout
         try:
             url = self._urls.get(queue) or await self.find(queue, self._options.auto_setup, timeout)
-            return await self._call(action, timeout, QueueUrl=url, **arguments)
+            return await self._call(action, deadline, QueueUrl=url, **arguments)
         except NoQueue:
             if self._urls.pop(queue, None) and self._options.auto_setup:
                 raise TransportUnavailable(
@@ -72,16 +74,16 @@ class SqsClient:
             raise NoQueue(f"SQS has no queue {sqs_name(queue)}. Run `messenger setup`.") from None
 
     async def find(self, queue: str, create: bool, timeout: float = _TIMEOUT) -> str:
-        name = sqs_name(queue)
+        name, deadline = sqs_name(queue), monotonic() + timeout
         try:
             try:
-                found = await self._call("get_queue_url", timeout, QueueName=name)
+                found = await self._call("get_queue_url", deadline, QueueName=name)
             except NoQueue:
                 if not create:
                     raise
                 attributes = {"MessageRetentionPeriod": str(_LONGEST_RETENTION)}
                 found = await self._call(
-                    "create_queue", timeout, QueueName=name, Attributes=attributes
+                    "create_queue", deadline, QueueName=name, Attributes=attributes
                 )
         except NoReply as error:
             raise TransportUnavailable(str(error)) from None
@@ -95,15 +97,19 @@ class SqsClient:
         if client:
             client.close()
 
-    async def _call(self, action: str, timeout: float, **arguments: Any) -> Any:
+    async def _call(self, action: str, deadline: float, **arguments: Any) -> Any:
         self._threads = self._threads or ThreadPool(_THREADS, "messenger-sqs")
         try:
-            async with asyncio.timeout(timeout):
-                return await self._threads.run(partial(self._call_blocking, action, arguments))
+            async with asyncio.timeout(deadline - monotonic()):
+                return await self._threads.run(
+                    partial(self._call_blocking, action, arguments, deadline)
+                )
         except TimeoutError:
             raise NoReply("SQS did not answer in time.") from None
 
-    def _call_blocking(self, action: str, arguments: dict[str, Any]) -> Any:
+    def _call_blocking(self, action: str, arguments: dict[str, Any], deadline: float) -> Any:
+        if monotonic() > deadline:  # It waited for a thread until its caller gave up.
+            raise TransportUnavailable("SQS did not answer in time.")
         try:
             with self._building:
                 client = self._client = self._client or self._build()

@@ -25,7 +25,6 @@ _PASSING = (
     errors.ReadOnlyError,
     errors.ClusterError,
     errors.TryAgainError,
-    errors.OutOfMemoryError,
 )
 
 
@@ -47,7 +46,7 @@ class Client:
         self.name = f"Redis at {first[0]}:{first[1]}"
         # Symfony writes a lone password where the user would be.
         user, password = (dsn.user, dsn.password) if dsn.password else (None, dsn.user)
-        self._login = {"username": user or None, "password": password or None}
+        self._login = {"username": user or None, "password": password or options.password}
         self._common: dict[str, Any] = {
             "protocol": 2,
             "socket_timeout": _TIMEOUT,
@@ -66,7 +65,8 @@ class Client:
                 yield connected
         except _REDIS_ERRORS as error:
             translated = self._translate(error, was_sent=connected is not None)
-            if isinstance(translated, TransportUnavailable) and connected is self._redis:
+            may_have_moved = isinstance(translated, TransportUnavailable) and not _is_full(error)
+            if may_have_moved and connected is self._redis:
                 await self.close()  # A new client asks again who the master is.
             raise translated from None
 
@@ -94,7 +94,7 @@ class Client:
             return TransportError(
                 f"{self.name} is part of a cluster. Add ?cluster=true to the DSN."
             )
-        if isinstance(error, _PASSING) or any(word in text for word in ("READONLY", "OOM ")):
+        if isinstance(error, _PASSING) or "READONLY" in text or _is_full(error):
             return TransportUnavailable(f"{self.name} cannot take writes just now: {text}.")
         if isinstance(error, errors.ResponseError):
             return TransportError(f"{self.name} refused: {text}.")
@@ -107,7 +107,7 @@ class Client:
                 connected = await self._build()
                 try:
                     info = _parse_info(await connected.eval(scripts.INFO, 1, stream.key))
-                    self._check_version(info["redis_version"])
+                    self._check_version(info.get("redis_version"))
                     if self._options.cluster:
                         nodes = [(node.host, node.port) for node in connected.get_nodes()]
                         self._hosts = list(dict.fromkeys([*self._hosts, *nodes]))
@@ -133,21 +133,29 @@ class Client:
     async def _ask_sentinels(self, master: str) -> tuple[str, int]:
         settings = {**self._common, "password": self._options.sentinel_password}
         for host, port in self._hosts:
-            with suppress(errors.ConnectionError, errors.TimeoutError):
+            try:
                 retry = Retry(NoBackoff(), 0)
                 async with aioredis.Redis(
                     host=host, port=port, retry=retry, **settings
                 ) as sentinel:
                     ask: Any = sentinel.execute_command
                     address = await ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", master)
-                if not address:
-                    raise TransportError(f"The sentinel at {host}:{port} has no master {master!r}.")
-                return address[0].decode(), int(address[1])
+            except errors.AuthenticationError:
+                raise TransportError(f"{host}:{port} refused the `sentinel_password`.") from None
+            except (errors.ConnectionError, errors.TimeoutError):
+                continue
+            if not address:
+                raise TransportError(f"The sentinel at {host}:{port} has no master {master!r}.")
+            return address[0].decode(), int(address[1])
         raise errors.ConnectionError("no sentinel answers")
 
-    def _check_version(self, version: str) -> None:
-        if tuple(map(int, version.split(".")[:2])) < _OLDEST_VERSION:
+    def _check_version(self, version: str | None) -> None:
+        if version and tuple(map(int, version.split(".")[:2])) < _OLDEST_VERSION:
             raise TransportError(f"{self.name} is version {version}. Messenger needs 6.2 or later.")
+
+
+def _is_full(error: BaseException) -> bool:
+    return isinstance(error, errors.OutOfMemoryError) or "OOM " in str(error)
 
 
 def _parse_info(text: bytes) -> dict[str, str]:
@@ -168,7 +176,7 @@ def _tls(config: TransportConfig, options: RedisOptions) -> dict[str, Any]:
         "ssl_certfile": options.cert,
         "ssl_keyfile": options.key,
     }
-    if config.dsn.scheme != "rediss":
+    if config.dsn.scheme not in ("rediss", "valkeys"):
         if any(files.values()):
             raise config.error("redis:// is not encrypted. Write rediss:// for TLS", "options")
         return {}

@@ -17,6 +17,7 @@ class RedisOptions(TransportOptions):
     group: str | None = None
     """Symfony's way to name the one queue."""
     dbindex: int = Field(default=0, ge=0)
+    password: str | None = Field(default=None, repr=False)
     sentinel_master: str | None = None
     sentinel_password: str | None = Field(default=None, repr=False)
     cluster: bool = False
@@ -40,6 +41,8 @@ class Layout:
     """Format version 1. All the keys of a queue hash to one slot, so that a script may use them."""
 
     def __init__(self, config: TransportConfig, options: RedisOptions) -> None:
+        if not config.dsn.host and config.dsn.path.count("/") > 1:
+            raise config.error("Unix sockets are not supported; give a host and port", "dsn")
         first, group, *_ = [*map(unquote, config.dsn.path.split("/")[1:]), "", ""]
         self.database = int(first) if first.isdecimal() else options.dbindex
         stream = options.stream or (None if first.isdecimal() else first)

@@ -40,7 +40,7 @@ class RedisReceiver:
         self._client = client
         self._streams = streams
         self._group = group
-        self._consumer = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}"
+        self._consumer = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}@{lease_ms}"
         self._lease_ms = lease_ms
         self._create_groups = create_groups
         self._stopped = asyncio.Event()

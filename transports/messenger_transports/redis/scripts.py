@@ -28,7 +28,14 @@ local function groups()
     return found
 end
 local function lapsed(group, lease, limit)
-    return redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', limit)
+    local found = {}
+    local idle = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', limit + 2000)
+    for _, pending in ipairs(idle) do
+        -- A consumer's name ends in its own lease, which may be longer than ours.
+        local theirs = tonumber(string.match(pending[2], '@(%d+)$')) or 0
+        if #found < limit and pending[3] >= theirs then found[#found + 1] = pending end
+    end
+    return found
 end
 """
 
@@ -74,6 +81,7 @@ return 1
 FETCH = f"""{_PRELUDE}
 -- Gives the entries; and if there are none, the last id to wait behind and the ms until one is due.
 local group, consumer, lease, limit, tidy = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
+local is_full = false
 for _, member in ipairs(redis.call('ZRANGEBYSCORE', delayed, '-inf', now(), 'LIMIT', 0, limit)) do
     local id_end = string.find(member, '\\n', 1, true)
     local headers_end = string.find(member, '\\n', id_end + 1, true)
@@ -82,7 +90,8 @@ for _, member in ipairs(redis.call('ZRANGEBYSCORE', delayed, '-inf', now(), 'LIM
         'id', cjson.decode(string.sub(member, 33, id_end - 1)),
         'headers', string.sub(member, id_end + 1, headers_end - 1),
         'body', string.sub(member, headers_end + 1))
-    if type(added) == 'table' then break end
+    is_full = type(added) == 'table'
+    if is_full then break end
     redis.call('ZREM', delayed, member)
 end
 local entries = {{}}
@@ -105,7 +114,7 @@ if tidy == '1' then
     end
 end
 if #entries > 0 then return {{entries, '', -1}} end
-local due = redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2]
+local due = not is_full and redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2]
 return {{entries, groups()[group]['last-delivered-id'], due and math.max(due - now(), 0) or -1}}
 """
 
@@ -175,4 +184,5 @@ LAST_ID = (
 )
 PAGE = "return redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[2], 'COUNT', ARGV[3])"
 DELETE = "for _, id in ipairs(ARGV) do redis.call('XDEL', KEYS[1], id) end"
-INFO = "return redis.call('INFO')"
+# An ACL may forbid it.
+INFO = "local info = redis.pcall('INFO') return type(info) == 'string' and info or ''"

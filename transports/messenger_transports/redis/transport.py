@@ -67,6 +67,8 @@ class RedisTransport:
     async def risks(self) -> list[str]:
         stream, server = self._layout.destination(None), self._client.name
         info = await self._client.info(stream)
+        if not info:
+            return [f"{server} forbids INFO, so its eviction and persistence are unchecked."]
         found = []
         if info["maxmemory_policy"].startswith("allkeys") and info["maxmemory"] != "0":
             found.append(

@@ -42,6 +42,9 @@ class Database(Protocol):
         """Run `work` as one transaction, from any thread. Raises only `TransportError`s:
         `MissingTable` for that, and `TransportUnavailable` if it is worth trying again."""
 
+    def interrupt(self) -> None:
+        """From another thread, without blocking: make a `transact` that is overdue end soon."""
+
     def close(self) -> None: ...
 
 

@@ -4,7 +4,7 @@ import re
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 import pymysql
@@ -30,6 +30,7 @@ _HEADROOM = 64 * 1024
 
 class MysqlOptions(SqlOptions):
     unix_socket: str | None = None
+    charset: Literal["utf8mb4"] = "utf8mb4"
     cacert: Path | None = None
     """Requires TLS, with the server's certificate checked against this file."""
 
@@ -122,6 +123,9 @@ class MysqlDatabase(ServerDatabase):
         cursor.execute("SET time_zone = '+00:00'")  # Or an hour of each autumn would come twice.
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")  # No gap locks.
         return connection
+
+    def interrupt(self) -> None:
+        """PyMySQL's own timeouts end the call."""
 
     def cursor(self, connection: Any) -> FormatCursor:
         return _BoundedCursor(connection.cursor(), self._max_packet)

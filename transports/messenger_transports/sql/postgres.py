@@ -1,5 +1,8 @@
 """`postgresql://`, on psycopg. It keeps no state in the session, so a transaction pooler works."""
 
+import os
+import socket
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -22,6 +25,9 @@ class PostgresOptions(SqlOptions):
     sslrootcert: str | None = None
     sslcert: str | None = None
     sslkey: str | None = None
+    channel_binding: str | None = None
+    application_name: str = "messenger"
+    options: str | None = None
 
 
 class PostgresTransport(SqlTransport):
@@ -66,7 +72,9 @@ class PostgresDatabase(ServerDatabase):
             "user": dsn.user,
             "password": dsn.password,
             "dbname": unquote(dsn.path.strip("/")) or None,
-            "sslmode": options.sslmode,
+            **options.model_dump(
+                include={"sslmode", "channel_binding", "application_name", "options"}
+            ),
             **{key: v if v == "system" else str(config.root / v) for key, v in files.items()},
         }
         self._name = f"PostgreSQL at {dsn.host or options.host or 'its socket'}:{dsn.port or 5432}"
@@ -85,6 +93,15 @@ class PostgresDatabase(ServerDatabase):
             connection.close()
             raise TransportError(f"{self._name} is version {version}. Messenger needs 10 or later.")
         return connection
+
+    def interrupt(self) -> None:
+        """libpq has no timeout on a reply, so end the wait by shutting its socket."""
+        if (connection := self._connection) is not None:
+            with (
+                suppress(OSError, psycopg.Error),
+                socket.socket(fileno=os.dup(connection.fileno())) as twin,
+            ):
+                twin.shutdown(socket.SHUT_RDWR)
 
     def translate(self, error: Exception) -> TransportError:
         text = str(error).splitlines()[0].rstrip(".")

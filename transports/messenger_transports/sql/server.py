@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any, TypeVar
 
 from messenger.errors import TransportError, TransportUnavailable
@@ -17,6 +18,11 @@ CONNECT_TIMEOUT = 5
 
 class Conflict(TransportUnavailable):
     """The server rolled the transaction back in favour of another."""
+
+
+def _check(deadline: float) -> None:
+    if monotonic() >= deadline:
+        raise TransportUnavailable("The database did not answer in time.")
 
 
 class FormatCursor:
@@ -58,16 +64,17 @@ class ServerDatabase(ABC):
     def transact(self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool) -> T:
         # Nothing was committed, and the server may merely have dropped a connection that was idle.
         may_be_stale = self._connection is not None
+        deadline = monotonic() + timeout
         for _ in range(3):
             try:
-                return self._transact_once(work, writes)
+                return self._transact_once(work, writes, deadline)
             except CommitUnknown:
                 raise
             except TransportUnavailable as error:
                 if not (may_be_stale or isinstance(error, Conflict)):
                     raise
                 may_be_stale = False
-        return self._transact_once(work, writes)
+        return self._transact_once(work, writes, deadline)
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -75,15 +82,17 @@ class ServerDatabase(ABC):
             with suppress(self.driver_error):
                 connection.close()
 
-    def _transact_once(self, work: Callable[[SqlCursor], T], writes: bool) -> T:
+    def _transact_once(self, work: Callable[[SqlCursor], T], writes: bool, deadline: float) -> T:
         is_committing = False
         try:
+            _check(deadline)
             self._connection = self._connection or self.connect()
             cursor = self.cursor(self._connection)
             if not writes:
                 return work(cursor)
             cursor.execute(self.begin)
             result = work(cursor)
+            _check(deadline)  # Its caller has given up, and may have sent it again.
             is_committing = True
             cursor.execute("COMMIT")
             return result

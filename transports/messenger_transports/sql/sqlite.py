@@ -97,6 +97,9 @@ class SqliteDatabase:
         finally:
             self._lock.release()
 
+    def interrupt(self) -> None:
+        """`transact` gives up by itself."""
+
     def close(self) -> None:
         with self._lock:
             self._disconnect()

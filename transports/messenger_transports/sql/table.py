@@ -116,11 +116,15 @@ class QueueTable:
         [(total, delayed, in_flight)] = cursor.fetchall()
         return Counts(total - delayed - in_flight, delayed, in_flight)
 
-    def purge(self, queue: str, cursor: SqlCursor) -> int:
+    def purge_some(self, queue: str, cursor: SqlCursor) -> int:
+        """A few at a time, so that no transaction is long however large the queue."""
         cursor.execute(
-            f"DELETE FROM {self._name} WHERE queue = ? AND leased_until <= {self._now}", (queue,)
+            f"SELECT id FROM {self._in_order} WHERE queue = ? AND leased_until <= {self._now} "
+            f"ORDER BY available_at, id LIMIT 5000 {self._dialect.lock_rows}",
+            (queue,),
         )
-        return cursor.rowcount
+        rows = [Delivery(None, b"", {}, receipt=row) for row in cursor.fetchall()]
+        return self._for_rows(cursor, f"DELETE FROM {self._name} WHERE", (), rows)
 
     def last_id(self, cursor: SqlCursor) -> int:
         cursor.execute(f"SELECT MAX(id) FROM {self._name}")

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field
 
-from messenger.errors import OutcomeUnknown, TransportError, TransportUnavailable
+from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, TransportUnavailable
 from messenger.threads import ThreadPool, wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
 from messenger.units import LONGEST, Seconds
@@ -19,7 +20,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _TIMEOUT = 10.0
-# SQLite gives up by itself at the deadline, and knows that it wrote nothing. Let it say so.
+_CLOSE_TIMEOUT = 2.0
+# A call that is ended at its deadline may know that it wrote nothing. Let it say so.
 _GRACE = 0.25
 
 
@@ -54,20 +56,30 @@ class SqlTransport:
         self._turn = asyncio.Lock()
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
+        deadline = monotonic() + timeout
         try:
             await self.run(partial(self.table.insert, packets, self.queues[0]), timeout)
         except CommitUnknown as error:
             return [OutcomeUnknown(str(error), packet.id) for packet in packets]
+        except MessageRejected as error:
+            if len(packets) == 1:
+                return [error]
+            return [await self._send_alone(packet, deadline) for packet in packets]
         return [None] * len(packets)
+
+    async def _send_alone(self, packet: Packet, deadline: float) -> TransportError | None:
+        try:
+            return (await self.send([packet], deadline - monotonic()))[0]
+        except TransportError as error:
+            return error
 
     async def receiver(self, queue: str) -> "SqlReceiver":
         await self.run(partial(self.table.has_ready, queue), writes=False)
         return SqlReceiver(self, queue)
 
     async def setup(self) -> None:
-        await self._on_thread(
-            partial(self._database.transact, self.table.create, _TIMEOUT, writes=True)
-        )
+        create = partial(self._database.transact, self.table.create, _TIMEOUT, writes=True)
+        await self._in_turn(create, monotonic() + _TIMEOUT)
 
     def setup_sql(self) -> list[str]:
         return self.table.statements()
@@ -76,7 +88,10 @@ class SqlTransport:
         return await self.run(partial(self.table.count, queue), writes=False)
 
     async def purge(self, queue: str) -> int:
-        return await self.run(partial(self.table.purge, queue))
+        total = 0
+        while purged := await self.run(partial(self.table.purge_some, queue)):
+            total += purged
+        return total
 
     async def browse(self, queue: str) -> "SqlBrowser":
         return SqlBrowser(self, queue, await self.run(self.table.last_id, writes=False))
@@ -84,7 +99,8 @@ class SqlTransport:
     async def close(self) -> None:
         if self._threads is None and not self._is_checked:
             return
-        await self._on_thread(self._database.close)
+        with suppress(TransportError):
+            await self._in_turn(self._database.close, monotonic() + _CLOSE_TIMEOUT)
         if self._threads:
             self._threads.close()
         self._threads, self._is_checked = None, False
@@ -93,19 +109,29 @@ class SqlTransport:
         self, work: Callable[[SqlCursor], T], timeout: float = _TIMEOUT, *, writes: bool = True
     ) -> T:
         deadline = monotonic() + timeout
-        # Waiting for a turn here, and not in the thread's queue, is what lets the wait time out.
+        return await self._in_turn(partial(self._transact, work, deadline, writes), deadline)
+
+    async def _in_turn(self, function: Callable[[], T], deadline: float) -> T:
+        """Calls wait here, not in the thread's queue, so that one that times out never runs."""
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(deadline - monotonic()):
                 await self._turn.acquire()
         except TimeoutError:
             raise TransportUnavailable("The database stayed busy for too long.") from None
-        try:
-            async with asyncio.timeout(deadline + _GRACE - monotonic()):
-                return await self._on_thread(partial(self._transact, work, deadline, writes))
-        except TimeoutError:
-            raise CommitUnknown("The database did not answer in time.") from None
-        finally:
-            self._turn.release()
+        call = asyncio.create_task(self._on_thread(function))
+        call.add_done_callback(self._end_turn)
+        await asyncio.wait([call], timeout=deadline - monotonic())
+        if not call.done():
+            self._database.interrupt()
+            await asyncio.wait([call], timeout=_GRACE)
+        if not call.done():
+            raise CommitUnknown("The database did not answer in time.")
+        return call.result()
+
+    def _end_turn(self, call: asyncio.Task[Any]) -> None:
+        self._turn.release()
+        if not call.cancelled():
+            call.exception()  # Its caller may have stopped waiting.
 
     async def _on_thread(self, function: Callable[[], T]) -> T:
         self._threads = self._threads or ThreadPool(1, "messenger-sql")
