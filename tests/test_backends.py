@@ -221,7 +221,7 @@ def test_a_kombu_backend_that_cannot_keep_the_promises_is_refused_by_name(dsn_of
         "redis": "Use redis://",
         "sqla": "Use postgresql://",
         "mongodb": "mongodb backend loses",
-        "gcpubsub": "cannot delay",
+        "kafka": "not known to confirm",
     }.items():
         with pytest.raises(ConfigurationError, match=complaint):
             Bus(name="shop", transports={"t": f"kombu+{scheme}://127.0.0.1"})

@@ -1,11 +1,12 @@
 import tomllib
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from messenger.testing import TransportConformance
 from support.backends import pgbouncer
-from support.rabbit import delete_topology
+from support.rabbit import channel_to, delete_topology
 
 
 class TestMemory(TransportConformance):
@@ -94,6 +95,19 @@ class TestRabbitQuorum(TransportConformance):
         yield app_name
         options = {"queues": [f"{app_name}.one", f"{app_name}.two"]}
         delete_topology(dsn, dsn, app_name, [("t", options)])
+
+
+class TestRabbitThroughKombu(TransportConformance):
+    @pytest.fixture
+    def dsn(self, amqp_url):
+        return f"kombu+{amqp_url}"
+
+    @pytest.fixture
+    def app_name(self, app_name, amqp_url):
+        yield app_name
+        with channel_to(amqp_url) as channel:
+            for queue, suffix in product(("one", "two"), ("", ".dlq", ".delayed")):
+                channel.queue_delete(f"{app_name}.{queue}{suffix}")
 
 
 class TestRabbitClassic(TestRabbitQuorum):

@@ -6,10 +6,12 @@ from contextlib import ExitStack
 
 import pytest
 import redis
+import trustme
 
 from messenger import Message, MessageRejected, TransportError, handler
 from support.backends import program, redis_server
 from support.jobs import Job
+from support.servers import free_ports
 from support.waiting import wait_until
 
 
@@ -146,6 +148,19 @@ def test_a_user_who_may_not_run_info_can_still_work_and_no_password_shows(projec
         assert drain(bus).handled == 1
         project.configure(f"redis://hunter2@127.0.0.1:{server.port}")
         assert "hunter2" not in project.run("setup").stdout + project.run("debug").stdout
+
+
+def test_tls_checks_the_certificate(make_bus, tmp_path):
+    authority, [tls_port] = trustme.CA(), free_ports(1)
+    authority.cert_pem.write_to_path(cacert := tmp_path / "ca.pem")
+    pem = tmp_path / "server.pem"
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(pem)
+    tls = ("--tls-port", tls_port, "--tls-cert-file", pem, "--tls-key-file", pem)
+    with redis_server(*tls, "--tls-auth-clients", "no"):
+        trusting = make_bus(dsn=f"rediss://localhost:{tls_port}", options={"cacert": cacert})
+        assert trusting.dispatch(Placed()).status == "sent"
+        with pytest.raises(TransportError, match="certificate"):
+            make_bus(dsn=f"rediss://localhost:{tls_port}").stats()
 
 
 def test_a_full_server_can_still_be_drained(project):

@@ -12,20 +12,19 @@ from contextlib import suppress
 from functools import partial
 from math import ceil
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 import greenstalk
 
 from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, TransportUnavailable
-from messenger.threads import ThreadPool, wait_for_event
+from messenger.threads import wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
+from messenger_transports.line import Line
 
-T = TypeVar("T")
 Client = greenstalk.Client[bytes]
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_+/;.$()][A-Za-z0-9_+/;.$()-]{0,195}")
 _OLDEST_VERSION = (1, 12)
-_TIMEOUT = 10.0
 _POLL_INTERVAL = 0.05
 
 
@@ -34,49 +33,22 @@ class BeanstalkdOptions(TransportOptions):
     """Symfony's way to name the one queue."""
 
 
-class _Line:
-    """A connection and its thread. The jobs that it has reserved come back when it closes."""
-
+class _Line(Line[Client]):
     def __init__(self, address: tuple[str, int], tube: str = greenstalk.DEFAULT_TUBE) -> None:
-        self.name = f"beanstalkd at {address[0]}:{address[1]}"
-        self.held: set[Delivery] = set()
+        super().__init__(f"beanstalkd at {address[0]}:{address[1]}", (greenstalk.Error,))
         self._address = address
         self._tube = tube
-        self._client: Client | None = None
-        self._thread: ThreadPool | None = None
 
-    async def run(self, work: Callable[[Client], T], timeout: float = _TIMEOUT) -> T:
-        self._thread = self._thread or ThreadPool(1, "messenger-beanstalkd")
-        return await self._thread.run(partial(self._run, work, monotonic() + timeout))
+    def prepare(self, client: Client | None, timeout: float) -> Client:
+        if client is None:
+            self._socket = socket.create_connection(self._address, timeout)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            client = greenstalk.Client(self._socket, encoding=None, use=self._tube)
+        self._socket.settimeout(timeout)
+        return client
 
-    async def close(self) -> None:
-        if thread := self._thread:
-            await thread.run(self.hang_up)
-            self._thread = None
-            thread.close()
-
-    def hang_up(self) -> None:
-        client, self._client = self._client, None
-        while self.held:
-            self.held.pop().lost = True
-        if client is not None:
-            with suppress(OSError):
-                client.close()
-
-    def _run(self, work: Callable[[Client], T], deadline: float) -> T:
-        try:
-            if (timeout := deadline - monotonic()) <= 0:
-                raise TransportUnavailable(f"{self.name} did not answer in time.")
-            if self._client is None:
-                self._socket = socket.create_connection(self._address, timeout)
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._client = greenstalk.Client(self._socket, encoding=None, use=self._tube)
-            self._socket.settimeout(timeout)
-            return work(self._client)
-        except (OSError, greenstalk.Error) as error:
-            self.hang_up()
-            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-            raise TransportUnavailable(f"Cannot reach {self.name}: {cause}.") from None
+    def disconnect(self, client: Client) -> None:
+        client.close()
 
 
 def _delivery(job: greenstalk.Job[bytes]) -> Delivery:
