@@ -355,6 +355,13 @@ class TestMiddleware:
         bus.consume(limit=1)
         assert seen == ["acme"]
 
+    def test_it_may_replace_the_message_and_drop_a_stamp(self):
+        async def rewrite(envelope, call_next):
+            return await call_next(envelope.with_message(Ping(number=5)).without(Tenant))
+
+        envelope = Bus([double], middleware=[rewrite]).dispatch(Ping(), stamps=[Tenant(name="a")])
+        assert (envelope.result, envelope.last(Tenant)) == (10, None)
+
     def test_one_that_does_not_call_on_skips_the_message(self, make_bus):
         async def refuse(envelope, call_next):
             return envelope

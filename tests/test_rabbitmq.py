@@ -261,6 +261,12 @@ def test_without_auto_setup_nothing_is_declared_until_setup(make_bus, amqp_url):
     assert bus.consume(limit=1, time_limit=20).handled == 1
 
 
+def test_many_may_declare_the_same_topology_at_once(make_bus, amqp_url):
+    buses = [make_bus(dsn=amqp_url) for _ in range(8)]
+    with ThreadPoolExecutor(len(buses)) as threads:
+        assert list(threads.map(Bus.setup, buses)) == [[]] * len(buses)
+
+
 def test_a_clashing_queue_is_a_plain_error_and_keeps_its_messages(project, amqp_url):
     project.configure(amqp_url)
     queue = f"{project.name}.async"

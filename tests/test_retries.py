@@ -411,6 +411,15 @@ def test_parked_messages_are_picked_by_type_time_and_transport(make_bus):
     assert ids() == ["next"]
 
 
+async def test_parked_messages_are_managed_from_asyncio_too(make_bus):
+    bus = make_bus(scripted("a", [], Unrecoverable(), Unrecoverable()))
+    ids = [(await bus.adispatch(Task())).id for _ in range(2)]
+    await bus.aconsume(limit=2, concurrency=1)
+    assert [parked.id for parked in await bus.failed.ashow()] == ids
+    assert (await bus.failed.aretry(ids[0])).replayed == ids[:1]
+    assert await bus.failed.aremove(all=True) == ids[1:]
+
+
 class TestFailureTransport:
     @pytest.fixture
     def bus_and_runs(self, make_bus, durable_dsn, sqlite_dsn):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import ssl
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import cast
@@ -12,6 +13,7 @@ import aio_pika
 from aiormq import Channel
 from aiormq import exceptions as amqp_errors
 from aiormq.abc import AbstractConnection
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random
 from yarl import URL
 
 from messenger.errors import TransportError, TransportUnavailable
@@ -30,6 +32,7 @@ SETUP_ADVICE = "Run `messenger setup` to declare it."
 
 _REPLY_TIMEOUT = 30.0
 _CLOSE_TIMEOUT = 1.0
+_CREATION_TIME = 8.0
 
 
 def is_our_cancellation(error: BaseException) -> bool:
@@ -76,9 +79,19 @@ class Connection:
         await channel.close()  # After an error it is closed already.
 
     async def declare(self, declarations: Iterable[Declaration]) -> None:
-        async with self.scratch_channel() as channel:
-            for declaration in declarations:
-                await _declare(channel, declaration)
+        remaining = deque(declarations)
+        # A quorum queue that another process is in the middle of creating is "not found".
+        async for attempt in AsyncRetrying(
+            retry=retry_if_exception_type(amqp_errors.ChannelNotFoundEntity),
+            wait=wait_random(0.02, 0.1),
+            stop=stop_after_delay(_CREATION_TIME),
+            reraise=True,
+        ):
+            with attempt:
+                async with self.scratch_channel() as channel:
+                    while remaining:
+                        await _declare(channel, remaining[0])
+                        remaining.popleft()
 
     async def count_ready(self, queue: str) -> int | None:
         """None if there is no such queue."""
