@@ -47,10 +47,7 @@ def find_backend(config: TransportConfig) -> Backend:
         except ImportError as error:
             if extra is None:
                 raise
-            problem = (
-                f"{scheme}:// needs {error.name}. Install messenger-py with its `{extra}` extra"
-            )
-            raise config.error(problem, "dsn") from None
+            raise config.missing_driver(error, scheme, extra) from None
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINT_GROUP)

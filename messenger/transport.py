@@ -274,5 +274,9 @@ class TransportConfig:
             )
         return self.app_name
 
+    def missing_driver(self, error: ImportError, scheme: str, extra: str) -> ConfigurationError:
+        problem = f"{scheme}:// needs {error.name}. Install messenger-py with its `{extra}` extra"
+        return self.error(problem, "dsn")
+
     def error(self, problem: str, *path: str) -> ConfigurationError:
         return ConfigurationError(problem, ("transports", self.name, *path))

@@ -36,6 +36,5 @@ def kombu_transport(config: TransportConfig) -> Transport:
     try:
         from messenger_transports.bridge.sqs import SqsTransport
     except ImportError as error:
-        problem = f"sqs:// needs {error.name}. Install messenger-py with its `sqs` extra"
-        raise config.error(problem, "dsn") from None
+        raise config.missing_driver(error, scheme, "sqs") from None
     return SqsTransport(config)

@@ -9,7 +9,7 @@ import asyncio
 import json
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil, inf
 from time import monotonic
@@ -24,6 +24,7 @@ from messenger.transport import (
     dead_letter_queue,
     load_headers,
 )
+from messenger_transports.batches import batches
 from messenger_transports.bridge.sqs_client import BATCH, NoReply, SqsClient, SqsOptions, sqs_name
 
 _ATTRIBUTE = "messenger"
@@ -64,19 +65,6 @@ def _delivery(message: dict[str, Any]) -> Delivery:
 
 def _size(entry: dict[str, Any]) -> int:
     return len(entry["MessageBody"].encode()) + len(str(entry["MessageAttributes"]))
-
-
-def _calls(entries: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    batch: list[dict[str, Any]] = []
-    size = 0
-    for entry in entries:
-        needed = _size(entry)
-        if batch and (len(batch) == BATCH or size + needed > _LARGEST_CALL):
-            yield batch
-            batch, size = [], 0
-        batch.append(entry)
-        size += needed
-    yield batch
 
 
 class SqsTransport:
@@ -131,7 +119,11 @@ class SqsTransport:
                 )
 
         await asyncio.gather(
-            *(send_batch(queue, batch) for queue, all in by_queue.items() for batch in _calls(all))
+            *(
+                send_batch(queue, batch)
+                for queue, entries in by_queue.items()
+                for batch in batches(entries, _size, most_items=BATCH, most_bytes=_LARGEST_CALL)
+            )
         )
         return results
 

@@ -6,13 +6,14 @@ milliseconds on the database's clock, so that workers' clocks do not matter.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import ceil
 from secrets import token_hex
 from typing import Any
 
 from messenger.errors import TransportError
 from messenger.transport import Counts, Delivery, Packet, load_headers
+from messenger_transports.batches import batches
 from messenger_transports.sql.database import Dialect, SqlCursor
 
 SCHEMA_VERSION = 1
@@ -61,7 +62,12 @@ class QueueTable:
             )
 
     def insert(self, packets: Sequence[Packet], default_queue: str, cursor: SqlCursor) -> None:
-        for batch in _batches(packets):
+        for batch in batches(
+            packets,
+            lambda p: len(p.body),
+            most_items=_ROWS_A_STATEMENT,
+            most_bytes=_BYTES_A_STATEMENT,
+        ):
             rows = [
                 (p.queue or default_queue, p.id, json.dumps(p.headers), p.body, _delay_ms(p.delay))
                 for p in batch
@@ -90,7 +96,8 @@ class QueueTable:
         token = token_hex(8)
         deliveries = [_delivery(row, token) for row in cursor.fetchall()]
         lease = f"leased_until = {self._now} + {self._lease_ms}, lease_token = ?"
-        self._for_rows(cursor, f"UPDATE {self._name} SET {lease} WHERE", (token,), deliveries)
+        ids = [delivery.receipt[0] for delivery in deliveries]
+        self._for_rows(cursor, f"UPDATE {self._name} SET {lease} WHERE", (token,), ids)
         return deliveries
 
     def delete(self, deliveries: Sequence[Delivery], cursor: SqlCursor) -> None:
@@ -123,8 +130,8 @@ class QueueTable:
             f"ORDER BY available_at, id LIMIT 5000 {self._dialect.lock_rows}",
             (queue,),
         )
-        rows = [Delivery(None, b"", {}, receipt=row) for row in cursor.fetchall()]
-        return self._for_rows(cursor, f"DELETE FROM {self._name} WHERE", (), rows)
+        ids = [row_id for (row_id,) in cursor.fetchall()]
+        return self._for_rows(cursor, f"DELETE FROM {self._name} WHERE", (), ids)
 
     def last_id(self, cursor: SqlCursor) -> int:
         cursor.execute(f"SELECT MAX(id) FROM {self._name}")
@@ -146,37 +153,21 @@ class QueueTable:
         return [_delivery(row, token=row[4]) for row in rows], reached
 
     def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
-        by_token: dict[str, list[Delivery]] = {}
-        for delivery in deliveries:
-            by_token.setdefault(delivery.receipt[1], []).append(delivery)
+        by_token: dict[str, list[int]] = {}
+        for row_id, token in (delivery.receipt for delivery in deliveries):
+            by_token.setdefault(token, []).append(row_id)
         return sum(
-            self._for_rows(cursor, f"{statement} WHERE lease_token = ? AND", (token,), group)
-            for token, group in by_token.items()
+            self._for_rows(cursor, f"{statement} WHERE lease_token = ? AND", (token,), ids)
+            for token, ids in by_token.items()
         )
 
     def _for_rows(
-        self, cursor: SqlCursor, start: str, parameters: Sequence[Any], rows: Sequence[Delivery]
+        self, cursor: SqlCursor, start: str, parameters: Sequence[Any], ids: Sequence[int]
     ) -> int:
-        if not rows:
+        if not ids:
             return 0
-        ids = [delivery.receipt[0] for delivery in rows]
         cursor.execute(f"{start} id IN ({', '.join('?' * len(ids))})", (*parameters, *ids))
         return cursor.rowcount
-
-
-def _batches(packets: Sequence[Packet]) -> Iterator[list[Packet]]:
-    batch: list[Packet] = []
-    size = 0
-    for packet in packets:
-        if batch and (
-            len(batch) == _ROWS_A_STATEMENT or size + len(packet.body) > _BYTES_A_STATEMENT
-        ):
-            yield batch
-            batch, size = [], 0
-        batch.append(packet)
-        size += len(packet.body)
-    if batch:
-        yield batch
 
 
 def _delay_ms(delay: float) -> int:
