@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from messenger.errors import ConfigurationError
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+_AUTHORITY = re.compile(r"(?P<start>[^/]*//(?:[^/?]*@)?)(?P<hosts>[^/?]*)(?P<end>.*)", re.DOTALL)
 _ENCODING_HINT = "Percent-encode any of / ? # @ [ ] in the password (%2F %3F %23 %40 %5B %5D)."
 
 
@@ -22,6 +23,8 @@ class Dsn:
     """As written, still percent-encoded, so that `%2f` can be told from `/`."""
     query: dict[str, Any] = field(repr=False)
     """`a[b]=c` is read as `{"a": {"b": "c"}}`."""
+    other_hosts: tuple[tuple[str, int | None], ...] = ()
+    """Those after the first, in `scheme://one:1,two:2/path`."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -32,11 +35,13 @@ class Dsn:
                 "or sqlite:///var/messenger.db"
             )
         try:
-            url = urlsplit(text, allow_fragments=False)
+            first, others = _split_hosts(text)
+            url = urlsplit(first, allow_fragments=False)
             port = url.port
         except ValueError:
             raise ConfigurationError(
-                f"the DSN's host or port cannot be read; it takes one of each. {_ENCODING_HINT}"
+                "the DSN's host or port cannot be read. Write host:port, or several with commas "
+                f"between them. {_ENCODING_HINT}"
             ) from None
         if url.scheme != "sqlite" and "@" in url.path + url.query:
             # Part of the password would be taken for the host, and shown as the host.
@@ -49,14 +54,29 @@ class Dsn:
             port=port,
             path=url.path,
             query=_nest(parse_qsl(url.query)),
+            other_hosts=others,
         )
 
     def __str__(self) -> str:
         # A lone name before the @ may be a password, as Symfony writes Redis's.
         user = f"{self.user or ''}:***@" if self.password else "***@" if self.user else ""
-        host = f"[{self.host}]" if self.host and ":" in self.host else self.host or ""
-        port = f":{self.port}" if self.port else ""
-        return f"{self.scheme}://{user}{host}{port}{self.path}"
+        hosts = ",".join(
+            (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+            for host, port in ((self.host or "", self.port), *self.other_hosts)
+        )
+        return f"{self.scheme}://{user}{hosts}{self.path}"
+
+
+def _split_hosts(text: str) -> tuple[str, tuple[tuple[str, int | None], ...]]:
+    """The DSN with its first host alone, and the other hosts."""
+    parts = _AUTHORITY.fullmatch(text)
+    if not parts or "," not in parts["hosts"]:
+        return text, ()
+    first, *rest = (host.strip() for host in parts["hosts"].split(","))
+    others = [urlsplit(f"//{host}") for host in rest]
+    if not first or not all(other.hostname for other in others):
+        raise ValueError("a host is missing")
+    return parts["start"] + first + parts["end"], tuple((str(o.hostname), o.port) for o in others)
 
 
 def _nest(pairs: list[tuple[str, str]]) -> dict[str, Any]:

@@ -79,6 +79,14 @@ class OutcomeUnknown(TransportError):
         )
 
 
+class StoreError(MessengerError):
+    """The store could not do what was asked."""
+
+
+class StoreUnavailable(StoreError):
+    """The store cannot be reached just now. A write may or may not have happened."""
+
+
 def describe(error: BaseException) -> str:
     """The error's class and text, even where its own `__str__` is broken."""
     try:

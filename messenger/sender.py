@@ -109,7 +109,7 @@ class Sender:
 
     def _packet(self, envelope: AnyEnvelope, route: Route) -> Packet:
         packet = Packet(envelope.id, *encode(envelope, self._name_on_wire))
-        packet.spare_bytes = _GROWTH
+        packet.spare_bytes, packet.subject = _GROWTH, packet.headers[wire.TYPE]
         if envelope.stamps:
             if delay := envelope.last(DelayStamp):
                 packet.delay = delay.seconds

@@ -24,12 +24,23 @@ from messenger.units import Duration
 
 Headers = dict[str, Any]
 
-_DEAD_LETTER_SUFFIX = ".dlq"
+UNCOUNTED = -1
+"""As a delivery's `returns`: it has been out before, and the broker does not say how often."""
 
 
 def dead_letter_queue(queue: str) -> str:
     """Each work queue has this one beside it. A backend must be able to send to and browse it."""
-    return queue + _DEAD_LETTER_SUFFIX
+    return f"{queue}.dlq"
+
+
+def suspect_queue(queue: str) -> str:
+    """And this one, for messages that may be killing workers. A backend that reports `returns`
+    must be able to send to it, count it and receive from it, with no delays."""
+    return f"{queue}.suspects"
+
+
+def with_companions(queue: str) -> tuple[str, ...]:
+    return queue, dead_letter_queue(queue), suspect_queue(queue)
 
 
 def load_headers(text: str | bytes) -> Headers:
@@ -57,6 +68,8 @@ class Packet:
     """Seconds that the backend may add to the delay, if that is cheaper for it."""
     spare_bytes: int = 0
     """How much its headers may yet grow. Refuse it now if it could not then be parked."""
+    subject: str = ""
+    """The name of the message that it carries: its routing key, if nothing else gives one."""
 
 
 @dataclass(slots=True, eq=False)
@@ -69,6 +82,8 @@ class Delivery:
     headers: Headers
     receipt: Any = None
     """Whatever the backend needs in order to settle it."""
+    returns: int = 0
+    """How often it came back unsettled before this. Releases need not be told apart."""
     lost: bool = False
     """Set by the backend on learning that the broker has taken it back."""
     rejection: tuple[str, datetime] | None = None
@@ -141,7 +156,7 @@ class Transport(Protocol):
         """
 
     async def receiver(self, queue: str) -> Receiver:
-        """Connect, ready to take messages from one of `queues`."""
+        """Connect, ready to take messages from one of `queues`, or from its suspects."""
 
     async def close(self) -> None:
         """Disconnect. A later call connects again."""
@@ -238,6 +253,10 @@ class TransportConfig:
     root: Path = field(default_factory=Path.cwd)
     """Where relative paths start."""
     dialect: Dialect = "python"
+    serializer: Any = "json"
+    """The format on the wire: `json`, `symfony`, `celery`, or the user's own."""
+    default_type: str | None = None
+    """The wire name of messages that arrive with none."""
 
     def parse(self, model: type[Options]) -> Options:
         """The options, overridden by the DSN's query."""
@@ -256,6 +275,8 @@ class TransportConfig:
         for name in names:
             if dead_letter_queue(name) in names:
                 raise self.error(f"{dead_letter_queue(name)!r} is {name!r}'s dead-letter queue")
+            if suspect_queue(name) in names:
+                raise self.error(f"{suspect_queue(name)!r} is where {name!r} keeps its suspects")
         return names
 
     def server_queue_names(self, options: TransportOptions) -> list[str]:
@@ -265,6 +286,11 @@ class TransportConfig:
         if not (names := self.queue_names(options)):
             raise self.error("this transport has no exchange, so it needs a queue", "options")
         return names
+
+    def lease(self) -> float:
+        """`options.lease`, whatever the backend makes of it."""
+        given = self.dsn.query.get("lease") or self.options.get("lease")
+        return validate(TransportOptions, {"lease": given}, self.dialect).lease
 
     def require_app_name(self) -> str:
         if not self.app_name:

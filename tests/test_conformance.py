@@ -106,7 +106,7 @@ class TestRabbitThroughKombu(TransportConformance):
     def app_name(self, app_name, amqp_url):
         yield app_name
         with channel_to(amqp_url) as channel:
-            for queue, suffix in product(("one", "two"), ("", ".dlq", ".delayed")):
+            for queue, suffix in product(("one", "two"), ("", ".dlq", ".suspects", ".delayed")):
                 channel.queue_delete(f"{app_name}.{queue}{suffix}")
 
 

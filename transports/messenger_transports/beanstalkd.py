@@ -205,6 +205,9 @@ class BeanstalkdReceiver:
 
     def _hold(self, limit: int, client: Client) -> list[Delivery]:
         deliveries = _reserve(limit, client)
+        for delivery in deliveries:
+            stats: Any = client.stats_job(delivery.receipt)
+            delivery.returns = stats["reserves"] - stats["releases"] - 1
         self._line.held.update(deliveries)
         return deliveries
 

@@ -13,7 +13,7 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from messenger.threads import wait_for_event
-from messenger.transport import Delivery, Headers
+from messenger.transport import UNCOUNTED, Delivery, Headers
 from messenger_transports.amqp.connection import close_quietly, reply_text
 from messenger_transports.amqp.topology import LADDER_HEADER_PREFIX
 
@@ -157,6 +157,9 @@ class Subscription:
         delivery = Delivery(properties.message_id, message.body, _plain_headers(raw), tag)
         if self._browsing:
             delivery.rejection = _rejection(raw)
+        elif message.redelivered:
+            count = raw.get("x-delivery-count")
+            delivery.returns = count if type(count) is int and count > 0 else UNCOUNTED
         self._last_tag = tag
         self._credit -= 1
         self._unsettled[tag] = None if self._browsing else delivery

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from messenger.errors import MessageRejected
-from messenger.transport import Headers, Packet, TransportConfig, dead_letter_queue
+from messenger.transport import Headers, Packet, TransportConfig, dead_letter_queue, suspect_queue
 from messenger_transports.amqp import ladder
 from messenger_transports.amqp.options import (
     AmqpOptions,
@@ -118,6 +118,7 @@ class Topology:
             yield Exchange(dead, "fanout")
             yield Queue(dead, _KEEPS_ALL)
             yield Bind(dead, dead)
+            yield Queue(suspect_queue(name), _KEEPS_ALL)
             yield Queue(name, self._queue_arguments(name, queue))
             for key in self._binding_keys(name, queue) if self._exchange_name else ():
                 yield Bind(self._exchange_name, name, key, queue.binding_arguments)
@@ -180,7 +181,7 @@ class Topology:
         return next(ours, self._lane(self._exchange_name))
 
     def _routing_key(self, packet: Packet) -> str:
-        choices = (packet.routing_key, self._default_key, packet.headers.get("type", ""))
+        choices = (packet.routing_key, self._default_key, packet.subject)
         key = next(str(choice) for choice in choices if choice is not None)
         if len(key.encode()) > _LONGEST_KEY:
             raise MessageRejected(f"A routing key takes at most {_LONGEST_KEY} bytes.")

@@ -20,12 +20,13 @@ from pydantic import Field
 from messenger.errors import OutcomeUnknown, TransportError, TransportUnavailable
 from messenger.threads import wait_for_event
 from messenger.transport import (
+    UNCOUNTED,
     Counts,
     Delivery,
     Packet,
     TransportConfig,
     TransportOptions,
-    dead_letter_queue,
+    with_companions,
 )
 from messenger.units import LONGEST
 from messenger_transports.line import Line
@@ -85,7 +86,8 @@ class _Session:
             return None
         body = message.body.encode() if isinstance(message.body, str) else bytes(message.body)
         headers = {k: v for k, v in message.headers.items() if k not in _BROKER_HEADERS}
-        return Delivery(message.properties.get("message_id"), body, headers, message)
+        returns = UNCOUNTED if message.delivery_info.get("redelivered") else 0
+        return Delivery(message.properties.get("message_id"), body, headers, message, returns)
 
     def turn_over(self, queue: str) -> None:
         waiting_room = _waiting_room(queue)
@@ -163,7 +165,7 @@ class KombuTransport:
 
     async def setup(self) -> None:
         for queue in self.queues:
-            for name in (queue, _waiting_room(queue), dead_letter_queue(queue)):
+            for name in (*with_companions(queue), _waiting_room(queue)):
                 await self._line.run(partial(_Session.queue, name=name, declare=True))
 
     async def count(self, queue: str) -> Counts:

@@ -23,6 +23,7 @@ from messenger.transport import (
     TransportConfig,
     dead_letter_queue,
     load_headers,
+    with_companions,
 )
 from messenger_transports.batches import batches
 from messenger_transports.bridge.sqs_client import BATCH, NoReply, SqsClient, SqsOptions, sqs_name
@@ -55,12 +56,13 @@ def _delivery(message: dict[str, Any]) -> Delivery:
     texts = {k: v.get("StringValue", "") for k, v in message.get("MessageAttributes", {}).items()}
     receipt = _Receipt(message["MessageId"], message["ReceiptHandle"])
     body = message["Body"].encode()
+    returns = int(message.get("Attributes", {}).get("ApproximateReceiveCount", 1)) - 1
     match load_headers(texts.get(_ATTRIBUTE, "{}")):
         case {"id": str(message_id), "headers": dict(headers), **rest}:
             with suppress(ValueError):
                 body = b64decode(body[1:]) if rest.get("base64") else body
-            return Delivery(message_id, body, headers, receipt)
-    return Delivery(receipt.message_id, body, texts, receipt)  # From another client.
+            return Delivery(message_id, body, headers, receipt, returns)
+    return Delivery(receipt.message_id, body, texts, receipt, returns)  # From another client.
 
 
 def _size(entry: dict[str, Any]) -> int:
@@ -80,9 +82,9 @@ class SqsTransport:
                 raise config.error(
                     "a FIFO queue cannot delay a message, as a retry must", "options"
                 )
-            if len(dead_letter_queue(queue)) > 80:
-                raise config.error(f"{queue!r} is over the 76 characters that a name may take")
-        names = [sqs_name(name) for q in self.queues for name in (q, dead_letter_queue(q))]
+            if max(map(len, with_companions(queue))) > 80:
+                raise config.error(f"{queue!r} is over the 71 characters that a name may take")
+        names = [sqs_name(name) for q in self.queues for name in with_companions(q)]
         if len(set(names)) < len(names):
             raise config.error("two of these would be one on SQS, where a dot becomes -", "options")
         self.lease = min(max(3, ceil(options.lease)), 43200)  # A poll alone takes up to a second.
@@ -133,8 +135,8 @@ class SqsTransport:
 
     async def setup(self) -> None:
         for queue in self.queues:
-            await self._client.find(dead_letter_queue(queue), create=True)
-            await self._client.find(queue, create=True)
+            for name in with_companions(queue):
+                await self._client.find(name, create=True)
 
     async def risks(self) -> list[str]:
         parked = ", ".join(sqs_name(dead_letter_queue(queue)) for queue in self.queues)
@@ -175,6 +177,7 @@ class SqsReceiver:
                 self._queue,
                 "receive_message",
                 MaxNumberOfMessages=min(limit, BATCH),
+                AttributeNames=["ApproximateReceiveCount"],
                 MessageAttributeNames=["All"],
                 VisibilityTimeout=self._lease,
                 WaitTimeSeconds=1,

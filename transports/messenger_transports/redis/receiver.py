@@ -19,13 +19,13 @@ _LOOK_INTERVAL = 0.1
 
 
 def _delivery(stream: Stream, entry: Any) -> Delivery:
-    entry_id, flat = entry
+    entry_id, flat, *returns = entry
     fields = dict(zip(flat[::2], flat[1::2], strict=True))
     message_id = fields.get(b"id", b"").decode(errors="backslashreplace")
     # Another program's entry may have any fields. It is still handed on, to be parked.
     body = fields[b"body"] if b"body" in fields else b" ".join(flat)
     headers = load_headers(fields.get(b"headers", b"{}"))
-    return Delivery(message_id or None, body, headers, (stream, entry_id))
+    return Delivery(message_id or None, body, headers, (stream, entry_id), *returns)
 
 
 class RedisReceiver:

@@ -97,7 +97,7 @@ end
 local entries = {{}}
 for _, pending in ipairs(lapsed(group, lease, limit)) do
     local entry = redis.call('XCLAIM', stream, group, consumer, lease, pending[1])[1]
-    if entry then entries[#entries + 1] = entry
+    if entry then entries[#entries + 1] = {{entry[1], entry[2], pending[4]}}
     else redis.call('XACK', stream, group, pending[1]) end -- Somebody deleted it by hand.
 end
 if #entries < limit then
@@ -124,7 +124,7 @@ local group, consumer, action, is_shared = ARGV[1], ARGV[2], ARGV[3], ARGV[4] ==
 local owned, lost = {{}}, {{}}
 if groups()[group] then
     for _, pending in ipairs(redis.call('XPENDING', stream, group, '-', '+', 1000000, consumer)) do
-        owned[pending[1]] = true
+        owned[pending[1]] = pending[4]
     end
 end
 for i = 5, #ARGV do
@@ -136,8 +136,9 @@ for i = 5, #ARGV do
         if not is_shared then redis.call('XDEL', stream, id) end
     elseif action == 'extend' then
         redis.call('XCLAIM', stream, group, consumer, 0, id, 'JUSTID')
-    else -- Nobody's, and idle since 1970, so that the next fetch claims it.
-        redis.call('XCLAIM', stream, group, 'released', 0, id, 'TIME', 1, 'JUSTID')
+    else -- Nobody's, and idle since 1970, so that the next fetch claims it. It is not counted.
+        redis.call('XCLAIM', stream, group, 'released', 0, id,
+            'TIME', 1, 'RETRYCOUNT', math.max(owned[id] - 1, 0), 'JUSTID')
     end
 end
 if action == 'ack' and is_shared then trim() end

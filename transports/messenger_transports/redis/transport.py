@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from math import ceil
 from secrets import token_hex
@@ -57,9 +58,9 @@ class RedisTransport:
         ]
 
     async def receiver(self, queue: str) -> RedisReceiver:
-        await self._ensure_groups()
+        await (create_groups := partial(self._ensure_groups, also=queue))()
         streams = self._layout.sources(queue)
-        return RedisReceiver(self._client, streams, queue, self._lease_ms, self._ensure_groups)
+        return RedisReceiver(self._client, streams, queue, self._lease_ms, create_groups)
 
     async def setup(self) -> None:
         await self._ensure_groups(create=True)
@@ -135,9 +136,12 @@ class RedisTransport:
             arguments += (ceil(packet.delay * 1000), head, json.dumps(packet.headers), packet.body)
         return arguments
 
-    async def _ensure_groups(self, create: bool = False, timeout: float = 10) -> None:
-        may_create = int(create or self._auto_setup)
-        for queue in self.queues:
+    async def _ensure_groups(
+        self, create: bool = False, timeout: float = 10, also: str | None = None
+    ) -> None:
+        for queue in dict.fromkeys(filter(None, (*self.queues, also))):
+            # The suspects' stream is ours alone, and most queues never need one.
+            may_create = int(create or self._auto_setup or queue not in self.queues)
             for stream in self._layout.sources(queue):
                 if not await self._client.run(
                     scripts.CREATE_GROUP, stream, queue, may_create, timeout=timeout

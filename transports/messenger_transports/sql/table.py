@@ -1,8 +1,9 @@
 """The queue table, version 1, and every statement on it.
 
 A row is waiting once `available_at` has come, and in flight until `leased_until`. A claim writes a
-fresh `lease_token`, and only the holder of that token may settle or extend it. Times are
-milliseconds on the database's clock, so that workers' clocks do not matter.
+fresh `lease_token`, and only the holder of that token may settle or extend it. After a dot, the
+token counts the leases that lapsed before it. Times are milliseconds on the database's clock, so
+that workers' clocks do not matter.
 """
 
 import json
@@ -88,16 +89,19 @@ class QueueTable:
 
     def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
         cursor.execute(
-            f"SELECT id, message_id, headers, body FROM {self._in_order} "
+            f"SELECT id, message_id, headers, body, lease_token FROM {self._in_order} "
             f"WHERE queue = ? AND {self._is_ready} "
             f"ORDER BY available_at, id LIMIT ? {self._dialect.lock_rows}",
             (queue, limit),
         )
-        token = token_hex(8)
-        deliveries = [_delivery(row, token) for row in cursor.fetchall()]
+        fresh = token_hex(8)
+        deliveries = []
+        for row in cursor.fetchall():
+            returns = int(row[4].partition(".")[2] or 0) + 1 if row[4] else 0
+            deliveries.append(_delivery(row, f"{fresh}.{returns}" if returns else fresh, returns))
         lease = f"leased_until = {self._now} + {self._lease_ms}, lease_token = ?"
-        ids = [delivery.receipt[0] for delivery in deliveries]
-        self._for_rows(cursor, f"UPDATE {self._name} SET {lease} WHERE", (token,), ids)
+        for token, ids in _by_token(deliveries).items():
+            self._for_rows(cursor, f"UPDATE {self._name} SET {lease} WHERE", (token,), ids)
         return deliveries
 
     def delete(self, deliveries: Sequence[Delivery], cursor: SqlCursor) -> None:
@@ -153,12 +157,9 @@ class QueueTable:
         return [_delivery(row, token=row[4]) for row in rows], reached
 
     def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
-        by_token: dict[str, list[int]] = {}
-        for row_id, token in (delivery.receipt for delivery in deliveries):
-            by_token.setdefault(token, []).append(row_id)
         return sum(
             self._for_rows(cursor, f"{statement} WHERE lease_token = ? AND", (token,), ids)
-            for token, ids in by_token.items()
+            for token, ids in _by_token(deliveries).items()
         )
 
     def _for_rows(
@@ -170,13 +171,20 @@ class QueueTable:
         return cursor.rowcount
 
 
+def _by_token(deliveries: Sequence[Delivery]) -> dict[str, list[int]]:
+    by_token: dict[str, list[int]] = {}
+    for row_id, token in (delivery.receipt for delivery in deliveries):
+        by_token.setdefault(token, []).append(row_id)
+    return by_token
+
+
 def _delay_ms(delay: float) -> int:
     # The clock is read rounded down, so it takes one more millisecond never to be early.
     return ceil(delay * 1000) + 1 if delay else 0
 
 
-def _delivery(row: Sequence[Any], token: str) -> Delivery:
+def _delivery(row: Sequence[Any], token: str, returns: int = 0) -> Delivery:
     """A row written by hand may hold anything. It is still handed on, to be parked."""
     row_id, message_id, headers_text, body = row[:4]
     body = body if isinstance(body, bytes) else str(body).encode()
-    return Delivery(message_id or None, body, load_headers(headers_text), receipt=(row_id, token))
+    return Delivery(message_id or None, body, load_headers(headers_text), (row_id, token), returns)
