@@ -4,7 +4,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import cast
 
-from messenger.errors import suggest
+from messenger.errors import ConfigurationError, suggest
+from messenger.store import Store
 from messenger.transport import Transport, TransportConfig
 
 SYNC_SCHEME = "sync"
@@ -26,28 +27,31 @@ _BUILT_IN = {
     for scheme in schemes.split()
 }
 
+_STORES = {
+    scheme: (f"messenger_transports.stores.{module}", name, extra)
+    for schemes, module, name, extra in (
+        ("redis rediss valkey valkeys", "redis", "RedisStore", None),
+        ("sqlite", "sqlite", "SqliteStore", None),
+        ("postgresql postgres", "postgres", "PostgresStore", "postgres"),
+        ("mysql mariadb", "mysql", "MysqlStore", "mysql"),
+        ("in-memory", "memory", "MemoryStore", None),
+    )
+    for scheme in schemes.split()
+}
+
 Backend = Callable[[TransportConfig], Transport]
+StoreBackend = Callable[[TransportConfig], Store]
+
+
+def family(scheme: str) -> str:
+    """Both kombu+sqs:// and SQLAlchemy's postgresql+psycopg:// go by their first part."""
+    first = scheme.partition("+")[0]
+    return first if first in ("kombu", "postgresql", "mysql", "mariadb", "sqlite") else scheme
 
 
 def find_backend(config: TransportConfig) -> Backend:
-    scheme = config.dsn.scheme
-    # Both kombu+sqs:// and SQLAlchemy's postgresql+psycopg:// go by their first part.
-    if (family := scheme.partition("+")[0]) in (
-        "kombu",
-        "postgresql",
-        "mysql",
-        "mariadb",
-        "sqlite",
-    ):
-        scheme = family
-    if scheme in _BUILT_IN:
-        module, name, extra = _BUILT_IN[scheme]
-        try:
-            return cast(Backend, getattr(import_module(module), name))
-        except ImportError as error:
-            if extra is None:
-                raise
-            raise config.missing_driver(error, scheme, extra) from None
+    if (scheme := family(config.dsn.scheme)) in _BUILT_IN:
+        return cast(Backend, _built_in(config, scheme, *_BUILT_IN[scheme]))
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINT_GROUP)
@@ -55,3 +59,27 @@ def find_backend(config: TransportConfig) -> Backend:
         known = {*_BUILT_IN, SYNC_SCHEME, *installed.names}
         raise config.error(f"no transport serves {scheme}://. {suggest(scheme, known)}", "dsn")
     return cast(Backend, installed[scheme].load())
+
+
+def store_kind(scheme: str) -> str | None:
+    """Equal for all the spellings of one kind of server. None if it cannot be a store."""
+    return _STORES[family(scheme)][1] if family(scheme) in _STORES else None
+
+
+def find_store(config: TransportConfig) -> StoreBackend:
+    if (scheme := family(config.dsn.scheme)) not in _STORES:
+        raise ConfigurationError(
+            f"{scheme}:// cannot be a store. Use redis://, postgresql://, mysql:// or sqlite:///"
+        )
+    return cast(StoreBackend, _built_in(config, scheme, *_STORES[scheme]))
+
+
+def _built_in(
+    config: TransportConfig, scheme: str, module: str, name: str, extra: str | None
+) -> object:
+    try:
+        return getattr(import_module(module), name)
+    except ImportError as error:
+        if extra is None:
+            raise
+        raise config.missing_driver(error, scheme, extra) from None
