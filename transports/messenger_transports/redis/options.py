@@ -6,7 +6,6 @@ from urllib.parse import unquote
 
 from pydantic import Field
 
-from messenger.schema import Names
 from messenger.transport import TransportConfig, TransportOptions
 from messenger.units import Seconds
 
@@ -21,14 +20,30 @@ class RedisOptions(TransportOptions):
     sentinel_master: str | None = None
     sentinel_password: str | None = Field(default=None, repr=False)
     cluster: bool = False
-    hosts: Names = Field(default=[])
-    """More sentinels or cluster nodes, as host:port."""
     redeliver_timeout: Seconds | None = Field(default=None, gt=0)
     """Symfony's name for `lease`."""
     cacert: Path | None = None
     cert: Path | None = None
     key: Path | None = None
     verify: bool = True
+
+
+class DsnPath(NamedTuple):
+    database: int
+    stream: str | None
+    group: str
+
+
+def read_path(config: TransportConfig, options: RedisOptions) -> DsnPath:
+    """It is a database's number, or Symfony's /stream/group."""
+    if not config.dsn.host and config.dsn.path.count("/") > 1:
+        raise config.error("Unix sockets are not supported; give a host and port", "dsn")
+    first, group, *_ = [*map(unquote, config.dsn.path.split("/")[1:]), "", ""]
+    return DsnPath(
+        database=int(first) if first.isdecimal() else options.dbindex,
+        stream=options.stream or (None if first.isdecimal() else first),
+        group=group or options.group or "",
+    )
 
 
 class Stream(NamedTuple):
@@ -41,12 +56,7 @@ class Layout:
     """Format version 1. All the keys of a queue hash to one slot, so that a script may use them."""
 
     def __init__(self, config: TransportConfig, options: RedisOptions) -> None:
-        if not config.dsn.host and config.dsn.path.count("/") > 1:
-            raise config.error("Unix sockets are not supported; give a host and port", "dsn")
-        first, group, *_ = [*map(unquote, config.dsn.path.split("/")[1:]), "", ""]
-        self.database = int(first) if first.isdecimal() else options.dbindex
-        stream = options.stream or (None if first.isdecimal() else first)
-        group = group or options.group or ""
+        _, stream, group = read_path(config, options)
         if options.queues is None and not group:
             config.require_app_name()
         self.queues = [group] if group else config.queue_names(options)

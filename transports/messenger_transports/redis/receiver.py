@@ -11,8 +11,9 @@ from typing import Any
 from messenger.threads import wait_for_event
 from messenger.transport import Delivery, load_headers
 from messenger_transports.redis import scripts
-from messenger_transports.redis.client import Client, MissingGroup
+from messenger_transports.redis.client import Client
 from messenger_transports.redis.options import Stream
+from messenger_transports.redis.server import MissingGroup
 
 # Nothing announces a new delayed message or a lapsed lease, so look this often.
 _LOOK_INTERVAL = 0.1

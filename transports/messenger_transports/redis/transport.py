@@ -15,9 +15,10 @@ from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, Tr
 from messenger.transport import Counts, Packet, TransportConfig
 from messenger.units import LONGEST
 from messenger_transports.redis import scripts
-from messenger_transports.redis.client import Client, NoReply
+from messenger_transports.redis.client import Client
 from messenger_transports.redis.options import Layout, RedisOptions, Stream
 from messenger_transports.redis.receiver import RedisCursor, RedisReceiver
+from messenger_transports.redis.server import NoReply, Server
 
 
 class RedisTransport:
@@ -26,7 +27,7 @@ class RedisTransport:
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(RedisOptions)
         self._layout = Layout(config, options)
-        self._client = Client(config, options, self._layout.database)
+        self._client = Client(Server(config, options))
         self._auto_setup = options.auto_setup
         self._has_groups = False
         self._sending = asyncio.Lock()

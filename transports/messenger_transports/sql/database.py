@@ -38,12 +38,18 @@ class Database(Protocol):
     @property
     def dialect(self) -> Dialect: ...
 
-    def transact(self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool) -> T:
-        """Run `work` as one transaction, from any thread. Raises only `TransportError`s:
-        `MissingTable` for that, and `TransportUnavailable` if it is worth trying again."""
+    @property
+    def has_returning(self) -> bool:
+        """Whether a DELETE is known to take RETURNING."""
 
-    def interrupt(self) -> None:
-        """From another thread, without blocking: make a `transact` that is overdue end soon."""
+    def transact(
+        self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
+    ) -> T:
+        """Run `work` as one transaction, from any thread. Raises only `TransportError`s:
+        `MissingTable` for that, and `TransportUnavailable` if it is worth trying again.
+
+        With `alone`, the work is one statement, which is spared its BEGIN and COMMIT.
+        """
 
     def close(self) -> None: ...
 

@@ -1,9 +1,12 @@
 """`mysql://`, for MySQL and MariaDB, on PyMySQL."""
 
+import os
 import re
+import socket
 import ssl
 from collections.abc import Sequence
 from pathlib import Path
+from time import monotonic
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -14,16 +17,20 @@ from messenger.errors import MessageRejected, TransportError, TransportUnavailab
 from messenger.transport import TransportConfig
 from messenger_transports.sql.database import Dialect, MissingTable
 from messenger_transports.sql.server import (
-    CONNECT_TIMEOUT,
-    LONGEST_CALL,
     Conflict,
+    Declined,
     FormatCursor,
+    Host,
     ServerDatabase,
+    Session,
 )
 from messenger_transports.sql.transport import SqlOptions, SqlTransport
+from messenger_transports.sql.watchdog import watchdog
 
-# Too many connections, shutting down, a lock wait, read-only, killed.
-_PASSING_ERRORS = (1040, 1053, 1205, 1290, 1927)
+# Too many connections, shutting down, killed.
+_PASSING_ERRORS = (1040, 1053, 1927)
+# A lock wait, and three ways to be read-only.
+_DECLINING_ERRORS = (1205, 1290, 1792, 1836)
 # Room for the headers that parking adds, so that whatever is accepted can also be parked.
 _HEADROOM = 64 * 1024
 
@@ -44,22 +51,21 @@ class MysqlTransport(SqlTransport):
 class _BoundedCursor(FormatCursor):
     """The server answers a statement that is too long by hanging up, as if it had gone down."""
 
-    def __init__(self, cursor: Any, max_packet: int) -> None:
-        super().__init__(cursor)
-        self._max_packet = max_packet
+    max_packet = 0
 
     def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> None:
         size = sum(len(value) for value in parameters if isinstance(value, bytes))
-        if size and 2 * size + _HEADROOM > self._max_packet:  # Escaping may double a body.
+        if size and 2 * size + _HEADROOM > self.max_packet:  # Escaping may double a body.
             raise MessageRejected(
-                f"{size:,} bytes of messages need a max_allowed_packet of over twice that, and the "
-                f"server's is {self._max_packet:,}."
+                f"{size:,} bytes need a max_allowed_packet of over twice that, and the "
+                f"server's is {self.max_packet:,}."
             )
         super().execute(statement, parameters)
 
 
 class MysqlDatabase(ServerDatabase):
     driver_error = pymysql.Error
+    has_returning = False
     dialect = Dialect(
         now="CAST(UNIX_TIMESTAMP(NOW(3)) * 1000 AS SIGNED)",
         lock_rows="FOR UPDATE SKIP LOCKED",
@@ -81,9 +87,15 @@ class MysqlDatabase(ServerDatabase):
         in_order="FORCE INDEX ({table}_order)",
     )
 
-    def __init__(self, config: TransportConfig, options: MysqlOptions) -> None:
-        super().__init__()
+    def __init__(
+        self, config: TransportConfig, options: MysqlOptions, *, counts_unchanged_rows: bool = True
+    ) -> None:
         self._dsn = dsn = config.dsn
+        hosts = [(dsn.host, dsn.port), *dsn.other_hosts]
+        super().__init__(hosts)
+        if self.has_failover and options.unix_socket:
+            raise config.error("give several hosts or a `unix_socket`, not both", "dsn")
+        self._flags = CLIENT.FOUND_ROWS if counts_unchanged_rows else 0
         self._database = unquote(dsn.path.strip("/"))
         if not self._database:
             raise config.error("name the database, as in mysql://user:password@host/shop", "dsn")
@@ -91,13 +103,14 @@ class MysqlDatabase(ServerDatabase):
         self._cacert = options.cacert and config.root / options.cacert
         if self._cacert and not self._cacert.is_file():
             raise config.error(f"there is no file {self._cacert}", "options", "cacert")
-        self._name = f"MySQL at {dsn.host or 'localhost'}:{dsn.port or 3306}"
-        self._max_packet = 0
+        self._name = "MySQL at " + ",".join(f"{h or 'localhost'}:{p or 3306}" for h, p in hosts)
 
-    def connect(self) -> Any:
-        connection = pymysql.connect(
-            host=self._dsn.host,
-            port=self._dsn.port or 3306,
+    def connect(self, host: Host, timeout: float) -> Session:
+        deadline = monotonic() + timeout
+        address = (host[0] or "localhost", host[1] or 3306)
+        connection: Any = pymysql.connect(
+            host=address[0],
+            port=address[1],
             unix_socket=self._socket,
             user=self._dsn.user,
             password=(self._dsn.password or "").encode(),
@@ -106,29 +119,48 @@ class MysqlDatabase(ServerDatabase):
             charset="utf8mb4",
             autocommit=True,
             binary_prefix=True,
-            client_flag=CLIENT.FOUND_ROWS,
-            connect_timeout=CONNECT_TIMEOUT,
-            read_timeout=LONGEST_CALL,
-            write_timeout=LONGEST_CALL,
+            client_flag=self._flags,
+            defer_connect=True,
         )
-        cursor = connection.cursor()
-        cursor.execute("SELECT VERSION(), @@max_allowed_packet")
-        [(version, self._max_packet)] = cursor.fetchall()
-        oldest = (10, 6) if "MariaDB" in version else (8, 0)
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
-            connection.close()
+        opened = self._open_socket(address, timeout)
+        # PyMySQL notes this only of a socket that it opened, and logs in differently over one.
+        connection._secure = bool(self._socket)
+        cursor = _BoundedCursor(connection.cursor())
+        session = Session(connection, cursor, opened.dup())
+        watchdog.watch(session.link, deadline)
+        try:
+            connection.connect(opened)
+            self._prepare(cursor)
+        except BaseException:
+            session.close()
+            raise
+        return session
+
+    def _open_socket(self, address: tuple[str, int], timeout: float) -> socket.socket:
+        if self._socket:
+            opened = socket.socket(socket.AF_UNIX)
+            opened.settimeout(timeout)
+            if code := opened.connect_ex(self._socket):
+                opened.close()
+                raise OSError(code, os.strerror(code))
+        else:
+            opened = socket.create_connection(address, timeout)
+            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        opened.settimeout(None)
+        return opened
+
+    def _prepare(self, cursor: _BoundedCursor) -> None:
+        cursor.execute("SELECT VERSION(), @@max_allowed_packet, @@read_only + @@innodb_read_only")
+        [(version, cursor.max_packet, is_read_only)] = cursor.fetchall()
+        self.has_returning = is_mariadb = "MariaDB" in version
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < ((10, 6) if is_mariadb else (8, 0)):
             raise TransportError(
                 f"{self._name} is version {version}. Messenger needs MySQL 8 or MariaDB 10.6."
             )
+        if is_read_only and self.has_failover:
+            raise pymysql.OperationalError(ER.OPTION_PREVENTS_STATEMENT, "it is read-only")
         cursor.execute("SET time_zone = '+00:00'")  # Or an hour of each autumn would come twice.
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")  # No gap locks.
-        return connection
-
-    def interrupt(self) -> None:
-        """PyMySQL's own timeouts end the call."""
-
-    def cursor(self, connection: Any) -> FormatCursor:
-        return _BoundedCursor(connection.cursor(), self._max_packet)
 
     def translate(self, error: Exception) -> TransportError:
         code, text = error.args if len(error.args) == 2 else (2000, str(error))
@@ -136,7 +168,9 @@ class MysqlDatabase(ServerDatabase):
             return MissingTable(f"{self._name} says: {text}. Run `messenger setup` to create it.")
         if code == ER.LOCK_DEADLOCK:
             return Conflict(f"{self._name} says: {text}.")
-        is_the_clients = code == 0 or 2000 <= code < 3000
+        if code in _DECLINING_ERRORS:
+            return Declined(f"{self._name} cannot take writes just now: {text}.")
+        is_the_clients = isinstance(error, OSError) or code == 0 or 2000 <= code < 3000
         if is_the_clients or code in _PASSING_ERRORS:
             return TransportUnavailable(f"Cannot reach {self._name}: {text or 'it hung up'}.")
         return TransportError(f"{self._name} refused: {text}.")

@@ -1,8 +1,7 @@
-"""`postgresql://`, on psycopg. It keeps no state in the session, so a transaction pooler works."""
+"""`postgresql://`, on psycopg. Behind a pooler it keeps no state in the session."""
 
-import os
 import socket
-from contextlib import suppress
+from time import monotonic
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,10 +11,25 @@ from psycopg import errors
 from messenger.errors import TransportError, TransportUnavailable
 from messenger.transport import TransportConfig
 from messenger_transports.sql.database import Dialect, MissingTable
-from messenger_transports.sql.server import CONNECT_TIMEOUT, LONGEST_CALL, Conflict, ServerDatabase
+from messenger_transports.sql.server import (
+    LONGEST_CALL,
+    Conflict,
+    Declined,
+    FormatCursor,
+    Host,
+    ServerDatabase,
+    Session,
+)
 from messenger_transports.sql.transport import SqlOptions, SqlTransport
+from messenger_transports.sql.watchdog import watchdog
 
 _OLDEST_VERSION = 10
+# A plan that was prepared while a table was empty must still be good when it is full.
+_SESSION_SETTINGS = (
+    "SET enable_seqscan = off; SET enable_bitmapscan = off; "
+    "SET default_transaction_isolation = 'read committed'; "
+    f"SET statement_timeout = '{LONGEST_CALL}s'"
+)
 
 
 class PostgresOptions(SqlOptions):
@@ -63,12 +77,12 @@ class PostgresDatabase(ServerDatabase):
     )
 
     def __init__(self, config: TransportConfig, options: PostgresOptions) -> None:
-        super().__init__()
         dsn = config.dsn
+        hosts = [(dsn.host or options.host, dsn.port), *dsn.other_hosts]
+        super().__init__(hosts)
         files = options.model_dump(include={"sslrootcert", "sslcert", "sslkey"}, exclude_none=True)
         self._settings: dict[str, Any] = {
-            "host": dsn.host or options.host,
-            "port": dsn.port,
+            "target_session_attrs": "read-write" if self.has_failover else None,
             "user": dsn.user,
             "password": dsn.password,
             "dbname": unquote(dsn.path.strip("/")) or None,
@@ -77,31 +91,41 @@ class PostgresDatabase(ServerDatabase):
             ),
             **{key: v if v == "system" else str(config.root / v) for key, v in files.items()},
         }
-        self._name = f"PostgreSQL at {dsn.host or options.host or 'its socket'}:{dsn.port or 5432}"
+        self._name = "PostgreSQL at " + ",".join(
+            f"{host or 'its socket'}:{port or 5432}" for host, port in hosts
+        )
 
-    def connect(self) -> psycopg.Connection[Any]:
+    def connect(self, host: Host, timeout: float) -> Session:
+        deadline = monotonic() + timeout
         connection = psycopg.connect(
             **self._settings,
+            host=host[0],
+            port=host[1],
             autocommit=True,
             prepare_threshold=None,
             client_encoding="UTF8",
-            connect_timeout=CONNECT_TIMEOUT,
+            connect_timeout=max(int(timeout), 2),
             keepalives_idle=10,
             tcp_user_timeout=LONGEST_CALL * 1000,
         )
-        if (version := connection.info.server_version // 10_000) < _OLDEST_VERSION:
-            connection.close()
-            raise TransportError(f"{self._name} is version {version}. Messenger needs 10 or later.")
-        return connection
+        link = socket.socket(fileno=socket.dup(connection.fileno()))
+        session = Session(connection, FormatCursor(connection.cursor()), link)
+        watchdog.watch(link, deadline)
+        try:
+            self._prepare(connection)
+        except BaseException:
+            session.close()
+            raise
+        return session
 
-    def interrupt(self) -> None:
-        """libpq has no timeout on a reply, so end the wait by shutting its socket."""
-        if (connection := self._connection) is not None:
-            with (
-                suppress(OSError, psycopg.Error),
-                socket.socket(fileno=os.dup(connection.fileno())) as twin,
-            ):
-                twin.shutdown(socket.SHUT_RDWR)
+    def _prepare(self, connection: psycopg.Connection[Any]) -> None:
+        if (version := connection.info.server_version // 10_000) < _OLDEST_VERSION:
+            raise TransportError(f"{self._name} is version {version}. Messenger needs 10 or later.")
+        # A pooler makes up the process id that it greets us with.
+        [(process,)] = connection.execute("SELECT pg_backend_pid()")
+        if process == connection.info.backend_pid:
+            connection.execute(_SESSION_SETTINGS)
+            connection.prepare_threshold = 2
 
     def translate(self, error: Exception) -> TransportError:
         text = str(error).splitlines()[0].rstrip(".")
@@ -109,10 +133,9 @@ class PostgresDatabase(ServerDatabase):
             return MissingTable(f"{self._name} says: {text}. Run `messenger setup` to create it.")
         if isinstance(error, errors.DeadlockDetected | errors.SerializationFailure):
             return Conflict(f"{self._name} says: {text}.")
+        if isinstance(error, errors.ReadOnlySqlTransaction | errors.LockNotAvailable):
+            return Declined(f"{self._name} cannot take writes just now: {text}.")
         is_final = any(words in text for words in ("authentication failed", "does not exist"))
-        if (
-            isinstance(error, psycopg.OperationalError | errors.ReadOnlySqlTransaction)
-            and not is_final
-        ):
+        if isinstance(error, psycopg.OperationalError | OSError) and not is_final:
             return TransportUnavailable(f"Cannot reach {self._name}: {text}.")
         return TransportError(f"{self._name} refused: {text}.")

@@ -1,28 +1,35 @@
-"""What PostgreSQL and MySQL share: one connection, opened again when it is lost."""
+"""What PostgreSQL and MySQL share: a few connections, to the first host that takes writes."""
 
+import selectors
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from threading import Semaphore
 from time import monotonic
 from typing import Any, TypeVar
 
 from messenger.errors import TransportError, TransportUnavailable
+from messenger_transports.pool import PING_TIMEOUT, IdleConnections
 from messenger_transports.sql.database import CommitUnknown, Dialect, SqlCursor
+from messenger_transports.sql.watchdog import watchdog
 
 T = TypeVar("T")
+Host = tuple[str | None, int | None]
 
-# A call that its caller has given up on still holds the connection, until this ends it.
+# The server's own limit on a statement whose caller has gone.
 LONGEST_CALL = 30
-CONNECT_TIMEOUT = 5
+_CONNECT_TIMEOUT = 4.0
+_MOST_CONNECTIONS = 4
+_TOO_SLOW = "The database did not answer in time."
 
 
 class Conflict(TransportUnavailable):
     """The server rolled the transaction back in favour of another."""
 
 
-def _check(deadline: float) -> None:
-    if monotonic() >= deadline:
-        raise TransportUnavailable("The database did not answer in time.")
+class Declined(TransportUnavailable):
+    """The server itself said that it would not do it just now."""
 
 
 class FormatCursor:
@@ -42,63 +49,137 @@ class FormatCursor:
         return list(self._cursor.fetchall())
 
 
-class ServerDatabase(ABC):
-    """Used from one thread at a time. The connection is in autocommit between transactions."""
+class Session:
+    """A connection, in autocommit between transactions."""
 
+    def __init__(self, connection: Any, cursor: SqlCursor, link: socket.socket) -> None:
+        self.connection = connection
+        self.cursor = cursor
+        self.link = link
+        """Our own handle on its socket, which stays valid whatever the driver does."""
+        self._selector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._selector.register(link, selectors.EVENT_READ)
+
+    def is_alive(self, must_ping: bool) -> bool:
+        if self._selector.select(0):  # A server speaks unasked only to say goodbye.
+            return False
+        if must_ping:
+            watchdog.watch(self.link, monotonic() + PING_TIMEOUT)
+            try:
+                self.cursor.execute("SELECT 1")
+            except Exception:
+                return False
+        return True
+
+    def close(self) -> None:
+        """Which rolls back."""
+        watchdog.forget(self.link)
+        with suppress(Exception):
+            self.connection.close()
+        self.link.close()
+
+
+class ServerDatabase(ABC):
     dialect: Dialect
     driver_error: type[Exception]
+    has_returning = True
     begin = "BEGIN"
 
-    def __init__(self) -> None:
-        self._connection: Any = None
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self._hosts = list(hosts)
+        self.has_failover = len(hosts) > 1
+        self._idle = IdleConnections(Session.is_alive, Session.close)
+        self._free = Semaphore(_MOST_CONNECTIONS)
 
     @abstractmethod
-    def connect(self) -> Any: ...
+    def connect(self, host: Host, timeout: float) -> Session:
+        """With `has_failover`, a server that takes no writes is refused."""
 
     @abstractmethod
     def translate(self, error: Exception) -> TransportError: ...
 
-    def cursor(self, connection: Any) -> SqlCursor:
-        return FormatCursor(connection.cursor())
-
-    def transact(self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool) -> T:
-        # Nothing was committed, and the server may merely have dropped a connection that was idle.
-        may_be_stale = self._connection is not None
+    def transact(
+        self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
+    ) -> T:
         deadline = monotonic() + timeout
-        for _ in range(3):
-            try:
-                return self._transact_once(work, writes, deadline)
-            except CommitUnknown:
-                raise
-            except TransportUnavailable as error:
-                if not (may_be_stale or isinstance(error, Conflict)):
+        if not self._free.acquire(timeout=timeout):
+            raise TransportUnavailable(_TOO_SLOW)
+        try:
+            while True:
+                idle = self._idle.take()
+                session = idle or self.open(deadline)
+                try:
+                    return self._transact_once(session, work, deadline, writes, alone)
+                except CommitUnknown:
                     raise
-                may_be_stale = False
-        return self._transact_once(work, writes, deadline)
+                except TransportUnavailable as error:
+                    # Nothing was committed, and the server may have dropped an idle connection.
+                    if not (idle or isinstance(error, Conflict)) or monotonic() >= deadline:
+                        raise
+        finally:
+            self._free.release()
+
+    def open(self, deadline: float) -> Session:
+        failure: TransportError = TransportUnavailable(_TOO_SLOW)
+        hosts = self._hosts
+        for tried, host in enumerate(hosts):
+            if (remaining := deadline - monotonic()) <= 0:
+                break
+            try:
+                return self.connect(
+                    host, min(remaining / min(len(hosts) - tried, 2), _CONNECT_TIMEOUT)
+                )
+            except (self.driver_error, OSError) as error:
+                failure = self.translate(error)
+            if not isinstance(failure, TransportUnavailable):
+                break
+            self._hosts = [*hosts[tried + 1 :], *hosts[: tried + 1]]
+        raise failure
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            with suppress(self.driver_error):
-                connection.close()
+        self._idle.clear()
 
-    def _transact_once(self, work: Callable[[SqlCursor], T], writes: bool, deadline: float) -> T:
-        is_committing = False
+    def _transact_once(
+        self,
+        session: Session,
+        work: Callable[[SqlCursor], T],
+        deadline: float,
+        writes: bool,
+        alone: bool,
+    ) -> T:
+        cursor, is_committing = session.cursor, False
+        watchdog.watch(session.link, deadline)
         try:
             _check(deadline)
-            self._connection = self._connection or self.connect()
-            cursor = self.cursor(self._connection)
-            if not writes:
-                return work(cursor)
-            cursor.execute(self.begin)
-            result = work(cursor)
-            _check(deadline)  # Its caller has given up, and may have sent it again.
-            is_committing = True
-            cursor.execute("COMMIT")
-            return result
-        except Exception as error:
-            self.close()  # Which rolls back.
+            if alone or not writes:
+                is_committing = writes
+                result = work(cursor)
+            else:
+                cursor.execute(self.begin)
+                result = work(cursor)
+                _check(deadline)  # Its caller has given up, and may have sent it again.
+                is_committing = True
+                cursor.execute("COMMIT")
+        except BaseException as error:
+            session.close()
             if not isinstance(error, self.driver_error):
                 raise
-            translated = self.translate(error)
-            raise (CommitUnknown(str(translated)) if is_committing else translated) from None
+            raise self._explain(error, is_committing, deadline) from None
+        watchdog.forget(session.link)
+        self._idle.keep(session)
+        return result
+
+    def _explain(self, error: Exception, was_committing: bool, deadline: float) -> TransportError:
+        translated = self.translate(error)
+        if not isinstance(translated, TransportUnavailable) or isinstance(translated, Conflict):
+            return translated
+        self._idle.clear()
+        if isinstance(translated, Declined):
+            return translated
+        text = _TOO_SLOW if monotonic() >= deadline else str(translated)
+        return CommitUnknown(text) if was_committing else TransportUnavailable(text)
+
+
+def _check(deadline: float) -> None:
+    if monotonic() >= deadline:
+        raise TransportUnavailable(_TOO_SLOW)

@@ -51,16 +51,16 @@ _databases: WeakSet["SqliteDatabase"] = WeakSet()
 class SqliteTransport(SqlTransport):
     def __init__(self, config: TransportConfig) -> None:
         super().__init__(
-            config, config.parse(SqlOptions), SqliteDatabase(_file(config)), is_server=False
+            config, config.parse(SqlOptions), SqliteDatabase(database_file(config)), is_server=False
         )
 
     def try_send(self, packet: Packet, timeout: float) -> bool:
         insert = partial(self.table.insert, [packet], self.queues[0])
-        self._transact(insert, monotonic() + timeout, writes=True)
+        self._schema.transact(insert, monotonic() + timeout, writes=True)
         return True
 
 
-def _file(config: TransportConfig) -> Path:
+def database_file(config: TransportConfig) -> Path:
     path = unquote(config.dsn.path).removeprefix("/")
     if path == ":memory:":
         raise config.error("no other process could read this queue; use in-memory://", "dsn")
@@ -74,6 +74,7 @@ def _file(config: TransportConfig) -> Path:
 
 class SqliteDatabase:
     dialect = _DIALECT
+    has_returning = sqlite3.sqlite_version_info >= (3, 35)
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -81,7 +82,9 @@ class SqliteDatabase:
         self._connections: dict[Path, tuple[sqlite3.Connection, int]] = {}
         _databases.add(self)
 
-    def transact(self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool) -> T:
+    def transact(
+        self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
+    ) -> T:
         deadline = monotonic() + timeout
         if not self._lock.acquire(timeout=timeout):
             raise self._busy()
@@ -96,9 +99,6 @@ class SqliteDatabase:
             raise self._translate(error) from None
         finally:
             self._lock.release()
-
-    def interrupt(self) -> None:
-        """`transact` gives up by itself."""
 
     def close(self) -> None:
         with self._lock:

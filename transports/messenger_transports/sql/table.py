@@ -12,13 +12,10 @@ from math import ceil
 from secrets import token_hex
 from typing import Any
 
-from messenger.errors import TransportError
 from messenger.transport import Counts, Delivery, Packet, load_headers
 from messenger_transports.batches import batches
 from messenger_transports.sql.database import Dialect, SqlCursor
 
-SCHEMA_VERSION = 1
-_SCHEMA_TABLE = "messenger_schema"
 _ROWS_A_STATEMENT = 100
 _BYTES_A_STATEMENT = 1024 * 1024
 
@@ -33,34 +30,6 @@ class QueueTable:
         self._now = dialect.now
         self._lease_ms = ceil(lease * 1000)
         self._is_ready = f"available_at <= {dialect.now} AND leased_until <= {dialect.now}"
-
-    def statements(self) -> list[str]:
-        """What `create` runs. The version goes last, as MySQL commits each of these by itself."""
-        return [
-            f"CREATE TABLE IF NOT EXISTS {_SCHEMA_TABLE} "
-            "(table_name VARCHAR(190) PRIMARY KEY, version INTEGER NOT NULL)",
-            *(statement.format(table=self._name) for statement in self._dialect.create),
-            f"INSERT INTO {_SCHEMA_TABLE} VALUES ('{self._name}', {SCHEMA_VERSION}) "
-            + self._dialect.unless_present,
-        ]
-
-    def create(self, cursor: SqlCursor) -> None:
-        first, *rest = self.statements()
-        if self._dialect.before_create:
-            cursor.execute(self._dialect.before_create)
-        cursor.execute(first)
-        self.check_version(cursor)
-        for statement in rest:
-            cursor.execute(statement)
-
-    def check_version(self, cursor: SqlCursor) -> None:
-        cursor.execute(f"SELECT version FROM {_SCHEMA_TABLE} WHERE table_name = ?", (self._name,))
-        versions = [version for (version,) in cursor.fetchall()]
-        if versions and versions[0] != SCHEMA_VERSION:
-            raise TransportError(
-                f"The table {self._name} has schema version {versions[0]}, and this Messenger "
-                f"knows version {SCHEMA_VERSION}. Upgrade Messenger; the table is untouched."
-            )
 
     def insert(self, packets: Sequence[Packet], default_queue: str, cursor: SqlCursor) -> None:
         for batch in batches(

@@ -13,11 +13,11 @@ from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, Tr
 from messenger.threads import ThreadPool, wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
 from messenger.units import LONGEST, Seconds
-from messenger_transports.sql.database import CommitUnknown, Database, MissingTable, SqlCursor
+from messenger_transports.sql.database import CommitUnknown, Database, SqlCursor
+from messenger_transports.sql.schema import Schema
 from messenger_transports.sql.table import QueueTable
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 _TIMEOUT = 10.0
 _CLOSE_TIMEOUT = 2.0
@@ -50,8 +50,9 @@ class SqlTransport:
         self.lease = options.redeliver_timeout or options.lease
         self.table = QueueTable(options.table_name, database.dialect, self.lease)
         self._database = database
-        self._auto_setup = options.auto_setup
-        self._is_checked = False
+        self._schema = Schema(
+            database, options.table_name, database.dialect.create, options.auto_setup
+        )
         self._threads: ThreadPool | None = None
         self._turn = asyncio.Lock()
 
@@ -78,11 +79,11 @@ class SqlTransport:
         return SqlReceiver(self, queue)
 
     async def setup(self) -> None:
-        create = partial(self._database.transact, self.table.create, _TIMEOUT, writes=True)
-        await self._in_turn(create, monotonic() + _TIMEOUT)
+        deadline = monotonic() + _TIMEOUT
+        await self._in_turn(partial(self._schema.create, deadline), deadline)
 
     def setup_sql(self) -> list[str]:
-        return self.table.statements()
+        return self._schema.statements()
 
     async def count(self, queue: str) -> Counts:
         return await self.run(partial(self.table.count, queue), writes=False)
@@ -97,19 +98,19 @@ class SqlTransport:
         return SqlBrowser(self, queue, await self.run(self.table.last_id, writes=False))
 
     async def close(self) -> None:
-        if self._threads is None and not self._is_checked:
+        if self._threads is None and not self._schema.is_checked:
             return
         with suppress(TransportError):
             await self._in_turn(self._database.close, monotonic() + _CLOSE_TIMEOUT)
         if self._threads:
             self._threads.close()
-        self._threads, self._is_checked = None, False
+        self._threads, self._schema.is_checked = None, False
 
     async def run(
         self, work: Callable[[SqlCursor], T], timeout: float = _TIMEOUT, *, writes: bool = True
     ) -> T:
         deadline = monotonic() + timeout
-        return await self._in_turn(partial(self._transact, work, deadline, writes), deadline)
+        return await self._in_turn(partial(self._schema.transact, work, deadline, writes), deadline)
 
     async def _in_turn(self, function: Callable[[], T], deadline: float) -> T:
         """Calls wait here, not in the thread's queue, so that one that times out never runs."""
@@ -120,10 +121,7 @@ class SqlTransport:
             raise TransportUnavailable("The database stayed busy for too long.") from None
         call = asyncio.create_task(self._on_thread(function))
         call.add_done_callback(self._end_turn)
-        await asyncio.wait([call], timeout=deadline - monotonic())
-        if not call.done():
-            self._database.interrupt()
-            await asyncio.wait([call], timeout=_GRACE)
+        await asyncio.wait([call], timeout=deadline - monotonic() + _GRACE)
         if not call.done():
             raise CommitUnknown("The database did not answer in time.")
         return call.result()
@@ -136,21 +134,6 @@ class SqlTransport:
     async def _on_thread(self, function: Callable[[], T]) -> T:
         self._threads = self._threads or ThreadPool(1, "messenger-sql")
         return await self._threads.run(function)
-
-    def _transact(self, work: Callable[[SqlCursor], T], deadline: float, writes: bool) -> T:
-        def transact(body: Callable[[SqlCursor], R], writes: bool) -> R:
-            return self._database.transact(body, max(deadline - monotonic(), 0), writes=writes)
-
-        try:
-            if not self._is_checked:
-                transact(self.table.check_version, writes=False)
-                self._is_checked = True
-            return transact(work, writes)
-        except MissingTable:
-            if not self._auto_setup:
-                raise
-        transact(self.table.create, writes=True)
-        return transact(work, writes)
 
 
 class SqlReceiver:

@@ -1,6 +1,5 @@
 """`in-memory://` as a store: inside one bus, for tests."""
 
-import re
 import threading
 from collections.abc import Sequence
 from heapq import nlargest
@@ -9,8 +8,7 @@ from math import inf
 from messenger import clock
 from messenger.store import Change
 from messenger.transport import TransportConfig
-
-_INTEGER = re.compile(rb"-?\d{1,19}")
+from messenger_transports.stores.common import add
 
 
 class MemoryStore:
@@ -36,10 +34,7 @@ class MemoryStore:
     def increment(self, key: str, by: int, ttl: float | None) -> int:
         with self._lock:
             old = self._read(key)
-            if old is not None and not _INTEGER.fullmatch(old):
-                raise ValueError("it does not hold a whole number")
-            if not -(2**63) <= (number := int(old or 0) + by) < 2**63:
-                raise ValueError("the sum does not fit in 64 bits")
+            number = add(old, by)
             if old is None:
                 self._write(key, b"%d" % number, ttl)
             else:
