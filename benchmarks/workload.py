@@ -1,40 +1,106 @@
-"""What every contender does: validate a 100-byte pydantic model, and count it."""
+"""What every system does in a measured process: validate a pydantic model, and tally it."""
 
-import itertools
-import os
+import json
+import runpy
+import sys
+import threading
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-URL = os.environ.get("MESSENGER_BENCH_AMQP_URL", "amqp://guest:guest@localhost/%2f")
-NAME = os.environ.get("BENCH_NAME", "bench")
-QUEUE_TYPE = os.environ.get("BENCH_QUEUE_TYPE", "quorum")
-COUNT = int(os.environ.get("BENCH_COUNT", "0"))
+from benchmarks.job import Job
+
+JOB = Job.from_environment()
 
 
-class Order(BaseModel):
+class FlatOrder(BaseModel):
     order_id: int
     email: str
-    amount: float
+    placed_at: float
+    """By `time.monotonic`, which the processes of one machine share."""
     note: str
 
 
-def orders(count: int, model: type[Order] = Order):
-    note = "leave it at the door, please"
-    return (model(order_id=n, email="ada@example.com", amount=9.5, note=note) for n in range(count))
+class Price(BaseModel):
+    cents: int
 
 
-_counter = itertools.count(1)
-_first_at = 0.0
+class Line(BaseModel):
+    sku: str
+    price: Price
 
 
-def count_one() -> None:
-    """Times from the first message to the last, which leaves out each worker's start-up."""
-    global _first_at
-    number = next(_counter)
-    if number == 1:
-        _first_at = time.perf_counter()
-    if number == COUNT:
-        rate = (COUNT - 1) / (time.perf_counter() - _first_at)
-        Path(os.environ["BENCH_RESULT"]).write_text(f"{rate}\n")
+class NestedOrder(BaseModel):
+    order_id: int
+    placed_at: float
+    lines: list[Line]
+
+
+Order = NestedOrder if JOB.nested else FlatOrder
+
+
+def orders() -> Iterator[Order]:
+    if JOB.nested:
+        line = Line(sku="teapot-blue", price=Price(cents=950))
+        rest = {"lines": [line] * max(1, (JOB.payload - 55) // (len(line.model_dump_json()) + 1))}
+    else:
+        rest = {"email": "ada@example.com", "note": "x" * (JOB.payload - 80)}
+    return (Order(order_id=n, placed_at=time.monotonic(), **rest) for n in range(JOB.count))
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._wall, self._cpu = time.perf_counter(), time.process_time()
+
+    def figures(self, count: int) -> dict[str, float]:
+        wall, cpu = time.perf_counter() - self._wall, time.process_time() - self._cpu
+        return {"rate": count / wall, "cpu_us": cpu / count * 1e6}
+
+
+class Tally:
+    """Ticks off the numbers below `count`, and writes a file once it has seen every one.
+
+    It times from the first to the last, which leaves out a worker's start-up.
+    """
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name, self._count, self._missing = name, count, count
+        self._seen = bytearray(count)
+        self._repeats = 0
+        self._lock = threading.Lock()
+        self.delays: list[float] = []
+
+    def tick(self, number: int) -> None:
+        with self._lock:
+            if self._seen[number]:
+                self._repeats += 1
+                return
+            if self._missing == self._count:
+                JOB.file("started").touch()
+                self._stopwatch = Stopwatch()
+            self._seen[number] = 1
+            self._missing -= 1
+            if not self._missing:
+                self._report()
+
+    def _report(self) -> None:
+        figures = self._stopwatch.figures(self._count - 1)
+        draft = JOB.file(f"{self._name}.draft")
+        draft.write_text(json.dumps(figures | {"repeats": self._repeats, "delays": self.delays}))
+        draft.rename(JOB.file(self._name))
+
+
+_handled = Tally("handled", JOB.count)
+
+
+def handled(order: Order) -> None:
+    if JOB.paced:
+        _handled.delays.append((time.monotonic() - order.placed_at) * 1000)
+    _handled.tick(order.order_id)
+
+
+def run_command(module: str, *arguments: object) -> None:
+    """What `python -m module arguments` does, in this process."""
+    sys.argv[1:] = map(str, arguments)
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
