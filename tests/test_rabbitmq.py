@@ -370,6 +370,7 @@ def drain_until_handled(bus, arrivals):
         return summary.result()
 
 
+@pytest.mark.xdist_group("private_rabbit")
 class TestOnABrokerOfOurOwn:
     def test_random_delays_use_a_fixed_set_of_queues_that_never_expire(
         self, make_bus, private_rabbit, app_name

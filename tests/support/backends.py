@@ -6,19 +6,22 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import psycopg
 import pymysql
 import redis
 
 from support.servers import (
     CONTAINERS_VARIABLE,
+    PrivateRabbit,
     accepts_connections,
     docker_answers,
     free_ports,
+    rabbitmq_program,
     unavailable,
 )
 from support.waiting import wait_until
@@ -44,22 +47,58 @@ def scratch_folder():
         yield Path(folder)
 
 
+class PrivateServer:
+    """A server of the tests' own, which they may kill and start again on the same data."""
+
+    def __init__(self, command, port, folder, is_up=None, **options):
+        self.port = port
+        self.url = self.process = None
+        self._command = list(map(str, command))
+        self._log = folder / f"{port}.log"
+        self._is_up = is_up or (lambda: True)
+        self._options = {"cwd": folder, **options}
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
+        wait_until(
+            lambda: accepts_connections(self.port) and self._is_up(), 60, self._log.read_text
+        )
+
+    def kill(self):
+        if self.process is None or self.process.poll() is not None:
+            return
+        self.process.send_signal(signal.SIGSTOP)  # So that it starts no more children.
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        for process in (*children, self.process):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        wait_until(lambda: all(map(_has_ended, children)))
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+
+def _has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 @contextmanager
 def running(command, port, folder, is_up=None, **options):
-    with (folder / f"{port}.log").open("wb") as log:
-        process = subprocess.Popen(
-            list(map(str, command)), cwd=folder, stdout=log, stderr=log, **options
-        )
-    try:
-        wait_until(
-            lambda: accepts_connections(port) and (is_up is None or is_up()),
-            describe=(folder / f"{port}.log").read_text,
-        )
-        process.port = port
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+    with PrivateServer(command, port, folder, is_up, **options) as server:
+        server.process.port = port
+        yield server.process
 
 
 def connects(connect, error):
@@ -71,7 +110,7 @@ def connects(connect, error):
 @contextmanager
 def redis_server(*options, sentinel_of=None):
     [port] = free_ports(1)
-    while port > 55535 or accepts_connections(port + 10000):  # A cluster also uses this one.
+    while accepts_connections(port + 10000):  # A cluster also uses this one.
         [port] = free_ports(1)
     with scratch_folder() as folder:
         start = [program("redis-server")]
@@ -88,9 +127,30 @@ def redis_server(*options, sentinel_of=None):
 
 
 @contextmanager
+def _private_rabbit():
+    if not rabbitmq_program():
+        unavailable("This test needs a broker of its own: install rabbitmq-server.")
+    with scratch_folder() as folder, closing(PrivateRabbit(folder)) as rabbit:
+        rabbit.start()
+        yield rabbit
+
+
+@contextmanager
 def _private_redis():
-    with redis_server("--appendonly", "yes", "--appendfsync", "always", "--save", "") as server:
-        yield f"redis://127.0.0.1:{server.port}/0"
+    [port] = free_ports(1)
+    start = [program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--save", ""]
+    start += ["--appendonly", "yes", "--appendfsync", "always"]
+
+    def is_up():  # It listens while it is still loading.
+        with (
+            suppress(redis.RedisError),
+            redis.Redis.from_url(f"redis://127.0.0.1:{port}") as client,
+        ):
+            return client.ping()
+
+    with scratch_folder() as folder, PrivateServer(start, port, folder, is_up) as server:
+        server.url = f"redis://127.0.0.1:{port}/0"
+        yield server
 
 
 @contextmanager
@@ -116,10 +176,11 @@ def _private_postgres():
         def is_up():
             return connects(lambda: psycopg.connect(url), psycopg.Error)
 
-        with running(start, port, folder, is_up, **UNPRIVILEGED) as server:
-            yield url
-            server.send_signal(signal.SIGQUIT)  # Which ends its children too.
-            server.wait()
+        with PrivateServer(start, port, folder, is_up, **UNPRIVILEGED) as server:
+            server.url = url
+            yield server
+            server.process.send_signal(signal.SIGQUIT)  # Which frees its shared memory.
+            server.process.wait()
 
 
 @contextmanager
@@ -129,6 +190,7 @@ def _private_mysql():
         common = [
             "--no-defaults",
             f"--datadir={folder}/data",
+            f"--tmpdir={folder}",  # A server that starts deletes any other's temporary tables.
             *(["--user=root"] * bool(UNPRIVILEGED)),
         ]
         initialise = [
@@ -144,8 +206,9 @@ def _private_mysql():
                 lambda: pymysql.connect(host="127.0.0.1", port=port, user="root"), pymysql.Error
             )
 
-        with running([*start, f"--socket={folder}/socket"], port, folder, is_up):
-            yield f"mysql://root@127.0.0.1:{port}/test"
+        with PrivateServer([*start, f"--socket={folder}/socket"], port, folder, is_up) as server:
+            server.url = f"mysql://root@127.0.0.1:{port}/test"
+            yield server
 
 
 @contextmanager
@@ -163,16 +226,18 @@ def _private_beanstalkd():
             "-z",
             1_000_000,
         ]
-        with running(start, port, folder):
-            yield f"beanstalkd://127.0.0.1:{port}"
+        with PrivateServer(start, port, folder) as server:
+            server.url = f"beanstalkd://127.0.0.1:{port}"
+            yield server
 
 
 @contextmanager
 def _private_sqs():
     [port] = free_ports(1)
     start = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
-    with scratch_folder() as folder, running(start, port, folder):
-        yield f"sqs://test:test@127.0.0.1:{port}?tls=false&region=us-east-1"
+    with scratch_folder() as folder, PrivateServer(start, port, folder) as server:
+        server.url = f"sqs://test:test@127.0.0.1:{port}?tls=false&region=us-east-1"
+        yield server
 
 
 @contextmanager
@@ -214,12 +279,24 @@ def _container(kind):
 
 _IN_CONTAINERS = ("redis", "postgres", "mysql")
 _PRIVATE = {
+    "amqp": _private_rabbit,
     "redis": _private_redis,
     "postgres": _private_postgres,
     "mysql": _private_mysql,
     "beanstalkd": _private_beanstalkd,
     "sqs": _private_sqs,
 }
+
+
+def private_server(kind):
+    """A context manager that gives a running server, with `url`, `kill()` and `start()`."""
+    return _PRIVATE[kind]()
+
+
+@contextmanager
+def _private_url(kind):
+    with private_server(kind) as server:
+        yield server.url
 
 
 def find_server(kind):
@@ -230,7 +307,7 @@ def find_server(kind):
         return nullcontext(url)
     if kind in _IN_CONTAINERS and docker_answers():
         return _container(kind)
-    return _PRIVATE[kind]()
+    return _private_url(kind)
 
 
 def run_sql(dsn, statement, parameters=None):

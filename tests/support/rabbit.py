@@ -37,3 +37,8 @@ def delete_topology(url, dsn, app_name, transports):
             channel.queue_delete(queue)
         for exchange in exchanges:
             channel.exchange_delete(exchange)
+
+
+def consumer_count(url, queue):
+    with channel_to(url) as channel:
+        return channel.queue_declare(queue, passive=True).method.consumer_count

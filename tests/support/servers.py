@@ -1,12 +1,15 @@
 """Finding a RabbitMQ: a URL from the environment, else a container, else a private instance."""
 
 import os
+import random
 import shutil
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 
 import pytest
 import trustme
@@ -17,6 +20,10 @@ URL_VARIABLE = "MESSENGER_TEST_AMQP_URL"
 PROGRAM_VARIABLE = "MESSENGER_TEST_RABBITMQ_SERVER"
 CONTAINERS_VARIABLE = "MESSENGER_TEST_CONTAINERS"
 IMAGE = "rabbitmq:4.2"
+
+# Below the ports that the system gives to clients, which would take one while its server is down.
+_PORTS = range(10000, 20000)
+_claims = []
 
 
 def unavailable(how_to_get_one):
@@ -64,11 +71,18 @@ def rabbitmq_program():
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    """Ports that no other test process is given, even while nothing listens on them."""
+    ports = []
+    while len(ports) < count:
+        address = ("127.0.0.1", random.SystemRandom().choice(_PORTS))
+        with suppress(OSError), ExitStack() as on_failure:
+            # The UDP port of the same number is the claim, and ends with this process.
+            claim = on_failure.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(address)
+            socket.create_server(address).close()
+            _claims.append(on_failure.pop_all())
+            ports.append(address[1])
+    return ports
 
 
 def accepts_connections(port):
@@ -80,11 +94,13 @@ def accepts_connections(port):
 class PrivateRabbit:
     """A broker of the tests' own, on loopback, which they may starve, kill and restart."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, beside=None):
+        """`beside` is another, with which this one may form a cluster."""
         self._program = rabbitmq_program()
         self._folder = folder
         self.port, self.tls_port, node_port, epmd_port = free_ports(4)
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2f"
+        self.node = f"test{self.port}@localhost"
         self.cacert = folder / "ca.pem"
         authority = trustme.CA()
         authority.cert_pem.write_to_path(self.cacert)
@@ -106,19 +122,26 @@ class PrivateRabbit:
             "PATH": f"{self._program.parent}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(folder),
             "ERL_EPMD_PORT": str(epmd_port),
-            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.node,
             "RABBITMQ_DIST_PORT": str(node_port),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
+                # Erlang's schedulers would otherwise spin, and take the cores from the tests.
+                "-kernel inet_dist_use_interface {127,0,0,1} "
+                "+sbwt none +sbwtdcpu none +sbwtdio none"
+            ),
         }
+        self._server = self._epmd = None
+        if beside:  # The home holds the cookie, and the port mapper the nodes' names.
+            self._environment |= {k: beside._environment[k] for k in ("HOME", "ERL_EPMD_PORT")}
+            return
         # Left to itself, Erlang would start this as a daemon that outlives the tests.
         self._epmd = self._spawn("epmd", "-address", "127.0.0.1")
         wait_until(lambda: accepts_connections(epmd_port))
-        self._server = None
 
     def start(self):
         self._server = self._spawn(self._program)
@@ -137,8 +160,9 @@ class PrivateRabbit:
 
     def close(self):
         self.kill()
-        self._epmd.kill()
-        self._epmd.wait()
+        if self._epmd:
+            self._epmd.kill()
+            self._epmd.wait()
 
     def ctl(self, *arguments):
         command = [self._program.with_name("rabbitmqctl"), "--silent", *arguments]
@@ -157,3 +181,23 @@ class PrivateRabbit:
                 stderr=output,
                 start_new_session=True,
             )
+
+
+@contextmanager
+def rabbit_cluster(folder, size):
+    if not rabbitmq_program():
+        unavailable("This test needs brokers of its own: install rabbitmq-server.")
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        nodes = []
+        for number in range(size):
+            (folder / str(number)).mkdir()
+            nodes.append(PrivateRabbit(folder / str(number), beside=nodes[0] if nodes else None))
+            stack.callback(nodes[-1].close)
+        cookie = folder / "0" / ".erlang.cookie"  # Or the nodes would race to write it.
+        cookie.write_text(token_hex())
+        cookie.chmod(0o400)
+        list(threads.map(PrivateRabbit.start, nodes))
+        for node in nodes[1:]:
+            for command in (["stop_app"], ["join_cluster", nodes[0].node], ["start_app"]):
+                node.ctl(*command)
+        yield nodes
