@@ -19,7 +19,7 @@ import greenstalk
 from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, TransportUnavailable
 from messenger.threads import wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
-from messenger_transports.line import Line
+from messenger_transports.line import Line, require_one_host
 
 Client = greenstalk.Client[bytes]
 
@@ -87,6 +87,7 @@ class BeanstalkdTransport:
 
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(BeanstalkdOptions)
+        require_one_host(config)
         if config.dsn.path.strip("/"):
             raise config.error("name the tube with ?tube_name=, not in the DSN's path", "dsn")
         self.queues = (

@@ -9,12 +9,23 @@ from typing import Generic, TypeVar
 
 from messenger.errors import TransportUnavailable
 from messenger.threads import ThreadPool
-from messenger.transport import Delivery
+from messenger.transport import Delivery, TransportConfig
 
 C = TypeVar("C")
 T = TypeVar("T")
 
 _TIMEOUT = 10.0
+# A server that takes longer over one reply is given up, in time to try a new connection.
+_SILENCE = 5.0
+
+
+def require_one_host(config: TransportConfig) -> None:
+    if config.dsn.other_hosts:
+        raise config.error(
+            f"{config.dsn.scheme}:// takes one host, and cannot fail over to others. Keep one, or "
+            "put a load balancer in front of them",
+            "dsn",
+        )
 
 
 class Line(ABC, Generic[C]):
@@ -38,27 +49,31 @@ class Line(ABC, Generic[C]):
         self._thread = self._thread or ThreadPool(1, "messenger-line")
         return await self._thread.run(partial(self._run, work, monotonic() + timeout))
 
+    def abandon(self, client: C) -> None:
+        """After an error, when a goodbye may never be answered."""
+        self.disconnect(client)
+
     async def close(self) -> None:
         if thread := self._thread:
-            await thread.run(self._hang_up)
+            await thread.run(partial(self._hang_up, self.disconnect))
             self._thread = None
             thread.close()
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, end: Callable[[C], None]) -> None:
         client, self._client = self._client, None
         while self.held:
             self.held.pop().lost = True
         if client is not None:
             with suppress(*self._errors):
-                self.disconnect(client)
+                end(client)
 
     def _run(self, work: Callable[[C], T], deadline: float) -> T:
         if (timeout := deadline - monotonic()) <= 0:
             raise TransportUnavailable(f"{self.name} did not answer in time.")
         try:
-            self._client = self.prepare(self._client, timeout)
+            self._client = self.prepare(self._client, min(timeout, _SILENCE))
             return work(self._client)
         except self._errors as error:
-            self._hang_up()
+            self._hang_up(self.abandon)
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
             raise TransportUnavailable(f"Cannot reach {self.name}: {cause}.") from None

@@ -1,4 +1,7 @@
-"""Publishing on the caller's own thread, with kombu: one confirmed message at a time."""
+"""Publishing on the caller's own thread, with kombu: one confirmed message at a time.
+
+It goes to the node that the I/O loop is connected to, and leaves finding another to the loop.
+"""
 
 import ssl
 from contextlib import suppress
@@ -33,14 +36,21 @@ class _Line:
             ssl=_ssl_options(server),
             connect_timeout=min(server.connect_timeout, timeout),
             transport_options={
-                "confirm_publish": True,
-                "max_retries": 0,
                 "read_timeout": timeout,
                 "write_timeout": timeout,
                 "client_properties": {"connection_name": server.connection_name},
             },
         )
+        self._amqp = self._connection.ensure_connection(max_retries=0).connection
+        self._amqp.on_blocked = lambda _: setattr(self, "_is_blocked", True)
+        self._amqp.on_unblocked = lambda: setattr(self, "_is_blocked", False)
+        self._is_blocked = False
+        self._patience = server.connect_timeout
         self._channel = self._connection.channel()
+        self._channel.confirm_select()
+        self._answers: list[bool] = []
+        self._channel.events["basic_ack"].add(lambda *_: self._answers.append(True))
+        self._channel.events["basic_nack"].add(lambda *_: self._answers.append(False))
         self._returned: list[object] = []
         # With no listener, a return would raise before its confirm had been read.
         self._channel.events["basic_return"].add(lambda *frame: self._returned.append(frame))
@@ -67,9 +77,19 @@ class _Line:
             message_id=packet.id,
         )
         self._returned.clear()
+        deadline = monotonic() + timeout
         self._channel.basic_publish(
             message, address.exchange, address.routing_key, mandatory=True, timeout=timeout
         )
+        while not self._answers:
+            if (remaining := deadline - monotonic()) <= 0:
+                raise TimeoutError
+            # Silence that no alarm explains may be a dead link, so leave time to try another.
+            self._amqp.drain_events(
+                remaining if self._is_blocked else min(remaining, self._patience)
+            )
+        if not self._answers.pop():
+            raise MessageNacked
         self._used_at = monotonic()
         return not self._returned
 
@@ -80,7 +100,7 @@ class _Line:
     def close(self) -> None:
         """Says goodbye without waiting for the reply, so it is safe to call on the I/O loop."""
         with suppress(AMQPError, OSError):
-            self._connection.connection.send_method(spec.Connection.Close, "BsBB", (200, "", 0, 0))
+            self._amqp.send_method(spec.Connection.Close, "BsBB", (200, "", 0, 0))
         self.abandon()
 
 
@@ -88,10 +108,11 @@ class BlockingPublisher:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._idle: list[_Line] = []
+        self._most_idle = _MOST_IDLE
 
     def try_publish(self, packet: Packet, address: Address, timeout: float) -> bool:
         deadline = monotonic() + timeout
-        if (line := self._take(timeout / 2)) is None:
+        if (line := self._take(timeout / 4)) is None:
             return False
         try:
             was_routed = line.publish(packet, address, deadline - monotonic())
@@ -106,16 +127,17 @@ class BlockingPublisher:
                 cause = None if isinstance(error, TimeoutError) else str(error)
                 raise unconfirmed(packet, cause) from None
             raise
-        if len(self._idle) < _MOST_IDLE:
+        if len(self._idle) < self._most_idle:
             self._idle.append(line)
         else:
             line.close()
         return was_routed
 
     def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for line in idle:
-            line.close()
+        self._most_idle = 0
+        with suppress(IndexError):  # Other threads may be taking them too.
+            while True:
+                self._idle.pop().close()
 
     def _take(self, timeout: float) -> _Line | None:
         with suppress(IndexError):

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import math
 import os
 import ssl
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from typing import cast
+from itertools import cycle
+from typing import NamedTuple, cast
 
 import aio_pika
 from aiormq import Channel
@@ -20,6 +22,7 @@ from messenger.errors import TransportError, TransportUnavailable
 from messenger_transports.amqp.foreign import tolerate_undecodable_properties
 from messenger_transports.amqp.options import Server
 from messenger_transports.amqp.topology import Bind, Declaration, Exchange, Queue
+from messenger_transports.amqp.watch import WatchedSocket, start_quietly
 
 # They log with tracebacks what we go on to report in a sentence.
 for _library in ("aiormq", "aio_pika", "amqp"):
@@ -45,17 +48,28 @@ def reply_text(error: BaseException) -> str:
     return str(error.args[-1] if error.args else "the connection was closed").rstrip(".")
 
 
+class _Opened(NamedTuple):
+    connection: aio_pika.Connection
+    socket: WatchedSocket
+    watching: asyncio.Task[None]
+
+
 class Connection:
     """Not aio-pika's robust one, which waits with no deadline and hides lost deliveries."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
-        self._connection: aio_pika.abc.AbstractConnection | None = None
+    def __init__(self, servers: Sequence[Server]) -> None:
+        self.server = servers[0]
+        """The one that it is connected to, or tried last."""
+        self._servers = servers
+        # After a failure the next is tried first, even if a deadline cut that try short.
+        self._turns = cycle(servers)
+        self._opened: _Opened | None = None
         self._connecting = asyncio.Lock()
 
-    async def channel(self, *, confirms: bool = False) -> Channel:
+    async def channel(self, *, confirms: bool = False, within: float = math.inf) -> Channel:
+        """Each host gets an equal share of `connect_timeout`, or of `within` if that is less."""
         async with self._connecting:
-            connection = self._open() or await self._connect()
+            connection = self._open() or await self._connect_to_any(within)
         # Prefetch already bounds what arrives, so frames need not queue for a place.
         channel = await connection.channel(publisher_confirms=confirms, frame_buffer_size=0)
         return cast(Channel, channel)
@@ -102,33 +116,57 @@ class Connection:
         return None
 
     async def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            await close_quietly(connection.close())
+        opened, self._opened = self._opened, None
+        if opened is not None:
+            opened.watching.cancel()
+            try:
+                await close_quietly(opened.connection.close())
+            finally:
+                opened.socket.abort()
 
     def _open(self) -> AbstractConnection | None:
-        if self._connection and self._connection.transport:
-            connection = self._connection.transport.connection
+        if self._opened and self._opened.connection.transport:
+            connection = self._opened.connection.transport.connection
             return connection if connection.is_opened else None
         return None
 
-    async def _connect(self) -> AbstractConnection:
+    async def _connect_to_any(self, within: float) -> AbstractConnection:
         await self.close()
+        share = min(self.server.connect_timeout, within) / len(self._servers)
+        refusal: TransportError | None = None
+        for tries_left in reversed(range(len(self._servers))):
+            self.server = next(self._turns)
+            try:
+                async with self.asking(share):
+                    return await self._connect()
+            except TransportUnavailable:
+                if not tries_left and refusal is None:
+                    raise
+            except TransportError as error:  # It says more than another node's being down does.
+                refusal = error
+        assert refusal is not None
+        raise refusal
+
+    async def _connect(self) -> AbstractConnection:
         tls = self.server.tls
         try:
             context = tls.context() if tls else None
         except OSError as error:
             raise TransportError(f"Cannot load the TLS cacert, cert or key: {error}.") from None
-        connection = aio_pika.Connection(URL(self.server.url()), ssl_context=context)
+        socket = WatchedSocket(context)
+        connection = aio_pika.Connection(URL(self.server.url()))
+        connection.kwargs["transport_factory"] = socket
         try:
-            async with asyncio.timeout(self.server.connect_timeout):
-                await connection.connect()
+            await connection.connect()
         except BaseException:
+            socket.abort()
             await connection.close()  # Or its finalizer would, on whichever thread collects it.
             raise
-        self._connection = connection
         assert connection.transport is not None
-        return connection.transport.connection
+        underlying = connection.transport.connection
+        watching = asyncio.create_task(socket.watch(underlying, self.server.connect_timeout))
+        self._opened = _Opened(connection, socket, watching)
+        return underlying
 
     def _translate(self, error: BaseException) -> TransportError:
         server, text = self.server, reply_text(error)
@@ -162,16 +200,16 @@ class Connection:
                 text = "it did not answer in time"
             case OSError(errno=int(number)) if number > 0:
                 text = os.strerror(number)
+        addresses = ", ".join(each.address for each in self._servers)
         return TransportUnavailable(
-            f"Cannot reach {broker}: {text}. Check that it is running and that the DSN is right."
+            f"Cannot reach RabbitMQ at {addresses}: {text}. "
+            "Check that it is running and that the DSN is right."
         )
 
 
 async def close_quietly(closing: Awaitable[object]) -> None:
     """Say goodbye, but wait only briefly: a broker under an alarm does not answer."""
-    task = asyncio.ensure_future(closing)
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    await asyncio.wait([task], timeout=_CLOSE_TIMEOUT)
+    await asyncio.wait([start_quietly(closing)], timeout=_CLOSE_TIMEOUT)
 
 
 async def _declare(channel: Channel, declaration: Declaration) -> None:

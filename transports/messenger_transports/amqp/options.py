@@ -66,7 +66,7 @@ class AmqpOptions(TransportOptions):
     login: str | None = None
     user: str = "guest"
     password: str = Field(default="guest", repr=False)
-    heartbeat: Seconds = Field(default=20, lt=65535)
+    heartbeat: Seconds = Field(default=10, lt=65535)
     connect_timeout: Seconds = Field(default=5, gt=0)
     confirm_timeout: Seconds = 0
     connection_name: str | None = None
@@ -95,7 +95,7 @@ class Tls:
 
 @dataclass(frozen=True)
 class Server:
-    """Where the broker is, and how to log in."""
+    """Where one node of the broker is, and how to log in."""
 
     host: str
     port: int
@@ -108,20 +108,23 @@ class Server:
     connection_name: str
 
     @classmethod
-    def of(cls, config: TransportConfig, options: AmqpOptions) -> Self:
+    def all_of(cls, config: TransportConfig, options: AmqpOptions) -> list[Self]:
         dsn = config.dsn
         tls = _tls(config, options)
-        return cls(
-            host=dsn.host or options.host,
-            port=dsn.port or options.port or (5671 if tls else 5672),
-            vhost=split_path(config)[0] or options.vhost,
-            user=dsn.user or options.login or options.user,
-            password=options.password if dsn.password is None else dsn.password,
-            tls=tls,
-            heartbeat=round(options.heartbeat),
-            connect_timeout=options.connect_timeout,
-            connection_name=options.connection_name or f"{config.app_name}.{config.name}",
-        )
+        return [
+            cls(
+                host=host or options.host,
+                port=port or options.port or (5671 if tls else 5672),
+                vhost=split_path(config)[0] or options.vhost,
+                user=dsn.user or options.login or options.user,
+                password=options.password if dsn.password is None else dsn.password,
+                tls=tls,
+                heartbeat=round(options.heartbeat),
+                connect_timeout=options.connect_timeout,
+                connection_name=options.connection_name or f"{config.app_name}.{config.name}",
+            )
+            for host, port in ((dsn.host, dsn.port), *dsn.other_hosts)
+        ]
 
     @property
     def address(self) -> str:

@@ -44,7 +44,7 @@ def unconfirmed(packet: Packet, cause: str | None = None) -> OutcomeUnknown:
 
 class Publisher:
     def __init__(self, connection: Connection, topology: Topology, declarer: Declarer) -> None:
-        self.is_healthy = False
+        self.was_answered = False
         """The last batch was answered by the broker."""
         self._connection = connection
         self._topology = topology
@@ -52,6 +52,12 @@ class Publisher:
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
         self._unconfirmed_ids: set[str] = set()
+
+    @property
+    def healthy_channel(self) -> Channel | None:
+        """For any thread."""
+        channel = self._channel
+        return channel if self.was_answered and channel and not channel.is_closed else None
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[Result]:
         deadline = monotonic() + timeout
@@ -65,7 +71,7 @@ class Publisher:
                 again = [error] * len(missing)
             for index, result in zip(missing, again, strict=True):
                 results[index] = result
-        self.is_healthy = not any(isinstance(result, OutcomeUnknown) for result in results)
+        self.was_answered = not any(isinstance(result, OutcomeUnknown) for result in results)
         return results
 
     async def _send(self, packets: Sequence[Packet], deadline: float) -> list[Result]:
@@ -74,7 +80,7 @@ class Publisher:
         if channel is None or channel.is_closed or not self._declarer.is_ready(delays=delays):
             started = monotonic()
             async with self._connection.asking(deadline - started):
-                channel = await self._prepare(delays)
+                channel = await self._prepare(delays, deadline)
             waited = monotonic() - started
         results: list[Result] = []
         tasks = [asyncio.create_task(self._publish(channel, p, waited)) for p in packets[1:]]
@@ -91,13 +97,15 @@ class Publisher:
                 results.append(late.result() if late and is_answered else unconfirmed(packet))
         return results
 
-    async def _prepare(self, delays: bool) -> Channel:
+    async def _prepare(self, delays: bool, deadline: float) -> Channel:
         async with self._opening:
             if self._channel is None or self._channel.is_closed:
                 if self._channel is not None:
                     self._declarer.forget()  # It may be a new broker at the old address.
-                self.is_healthy = False
-                self._channel = await self._connection.channel(confirms=True)
+                self.was_answered = False
+                self._channel = await self._connection.channel(
+                    confirms=True, within=deadline - monotonic()
+                )
             await self._declarer.ensure(self._connection, delays=delays)
             return self._channel
 

@@ -25,6 +25,11 @@ _LONGEST_WIND_DOWN = 1.0
 _SETTLING_TIME = 0.1
 _QUIET = 4.0
 
+_TIMEOUT_ADVICE = (
+    "a message went unacknowledged for longer than the broker's `consumer_timeout`. Raise that in "
+    "rabbitmq.conf, or give the handler a shorter `timeout`, or split its work"
+)
+
 _REJECTIONS = {
     "rejected": "A consumer rejected it.",
     "expired": "It expired in its queue.",
@@ -167,11 +172,15 @@ class Subscription:
         self.changed.set()
 
     def _on_cancelled(self, _: object) -> None:
-        self._break("the broker cancelled the consumer, as it does when a queue is deleted")
+        reason = "the broker cancelled the consumer, as it does when a queue is deleted"
+        # RabbitMQ 4.3 enforces its timeout in this way, and gives no reason.
+        self._break(f"{reason}, or when {_TIMEOUT_ADVICE}" if self._unsettled else reason)
 
     def _on_closed(self, closed: asyncio.Future[Any]) -> None:
         error = None if closed.cancelled() else closed.exception()
-        self._break(reply_text(error) if error else "the channel was closed")
+        reason = reply_text(error) if error else "the channel was closed"
+        is_timeout = "acknowledgement" in reason and "timed out" in reason
+        self._break(_TIMEOUT_ADVICE if is_timeout else reason)
 
     def _break(self, reason: str) -> None:
         self.broken = self.broken or reason

@@ -25,33 +25,39 @@ class AmqpTransport:
 
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(AmqpOptions)
-        self._server = Server.of(config, options)
+        servers = Server.all_of(config, options)
         self._confirm_timeout = options.confirm_timeout or math.inf
         self._topology = Topology(config, options)
         self._declarer = Declarer(self._topology, options.auto_setup)
         # Under an alarm the broker stops reading a connection that publishes, acks and all.
-        self._publishing = Connection(self._server)
-        self._consuming = Connection(self._server)
+        self._publishing = Connection(servers)
+        self._consuming = Connection(servers)
         self._publisher = Publisher(self._publishing, self._topology, self._declarer)
         self._blocking: BlockingPublisher | None = None
+        self._blocking_follows: object = None
         self.queues = list(self._topology.queues)
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
         return await self._publisher.send(packets, min(timeout, self._confirm_timeout))
 
     def try_send(self, packet: Packet, timeout: float) -> bool:
-        if not (self._publisher.is_healthy and self._declarer.is_ready(delays=packet.delay > 0)):
+        channel = self._publisher.healthy_channel
+        if channel is None or not self._declarer.is_ready(delays=packet.delay > 0):
             return False
-        if self._blocking is None:
+        if (blocking := self._blocking) is None or self._blocking_follows is not channel:
             from messenger_transports.amqp.blocking import BlockingPublisher
 
-            self._blocking = BlockingPublisher(self._server)
+            # Whatever ended the loop's last connection has probably ended these too.
+            if blocking:
+                blocking.close()
+            blocking = self._blocking = BlockingPublisher(self._publishing.server)
+            self._blocking_follows = channel
         try:
             timeout = min(timeout, self._confirm_timeout)
-            return self._blocking.try_publish(packet, self._topology.address(packet), timeout)
+            return blocking.try_publish(packet, self._topology.address(packet), timeout)
         except OutcomeUnknown:
             # Each doubt costs a connection, so leave sending to the loop until the broker answers.
-            self._publisher.is_healthy = False
+            self._publisher.was_answered = False
             raise
 
     async def receiver(self, queue: str) -> AmqpReceiver:
@@ -85,7 +91,7 @@ class AmqpTransport:
         return AmqpCursor(self._consuming, queue, await self._count_ready(queue))
 
     async def close(self) -> None:
-        self._publisher.is_healthy = False
+        self._publisher.was_answered = False
         if self._blocking:
             self._blocking.close()
         await asyncio.gather(self._publishing.close(), self._consuming.close())

@@ -29,7 +29,7 @@ from messenger.transport import (
     with_companions,
 )
 from messenger.units import LONGEST
-from messenger_transports.line import Line
+from messenger_transports.line import Line, require_one_host
 
 _DUE = "messenger-due"
 _BROKER_HEADERS = ("x-delivery-count", "x-acquired-count")
@@ -113,15 +113,18 @@ class _KombuLine(Line[_Session]):
 
     def prepare(self, client: _Session | None, timeout: float) -> _Session:
         if client is None:
-            limits = {"read_timeout": timeout, "write_timeout": timeout, "max_retries": 0}
+            limits = {"read_timeout": timeout, "write_timeout": timeout}
             options = {**limits, **self._options.transport_options, "confirm_publish": True}
             connection = Connection(self._url, connect_timeout=timeout, transport_options=options)
-            client = _Session(connection, self._options.auto_setup)
+            client = _Session(connection.ensure_connection(max_retries=0), self._options.auto_setup)
         client.timeout = timeout
         return client
 
     def disconnect(self, client: _Session) -> None:
         client.connection.release()
+
+    def abandon(self, client: _Session) -> None:
+        client.connection.collect()
 
 
 class KombuTransport:
@@ -130,6 +133,7 @@ class KombuTransport:
 
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(KombuOptions)
+        require_one_host(config)
         self.queues = config.server_queue_names(options)
         self._new_line = partial(_KombuLine, config, options)
         self._line = self._new_line()
@@ -147,7 +151,7 @@ class KombuTransport:
                 session.queue(queue)
                 if (remaining := deadline - monotonic()) <= 0:
                     raise TransportUnavailable(f"{self._line.name} did not answer in time.")
-                session.timeout = remaining
+                session.timeout = min(session.timeout, remaining)
                 results.append(OutcomeUnknown(f"{self._line.name} did not confirm it.", packet.id))
                 session.put(queue, packet.id, packet.body, headers)
                 results[-1] = None

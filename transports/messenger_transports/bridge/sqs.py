@@ -27,6 +27,7 @@ from messenger.transport import (
 )
 from messenger_transports.batches import batches
 from messenger_transports.bridge.sqs_client import BATCH, NoReply, SqsClient, SqsOptions, sqs_name
+from messenger_transports.line import require_one_host
 
 _ATTRIBUTE = "messenger"
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -74,6 +75,7 @@ class SqsTransport:
 
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(SqsOptions)
+        require_one_host(config)
         if config.dsn.path.strip("/"):
             raise config.error("name the queue in `options.queues`, not in the DSN's path", "dsn")
         self.queues = config.server_queue_names(options)
