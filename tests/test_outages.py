@@ -22,7 +22,7 @@ from support.backends import private_server
 from support.jobs import Job
 from support.proxy import Proxy
 from support.rabbit import channel_to, consumer_count
-from support.servers import rabbit_cluster
+from support.servers import free_ports, rabbit_cluster
 from support.waiting import wait_until
 
 RESUMES_WITHIN = 10
@@ -222,6 +222,11 @@ class TestRabbitMq:
             worker.wait_for_log("again")
             first.cut()
             wait_until(lambda: 1 in handled(project), RESUMES_WITHIN, worker.log)
+
+    def test_a_load_balancer_with_nothing_behind_it_is_an_outage(self, make_bus):
+        with Proxy(f"amqp://127.0.0.1:{free_ports(1)[0]}") as balancer:
+            for dispatch in both_ways(make_bus(dsn=balancer.dsn, send_timeout=1)):
+                assert raised_by_the_deadline(TransportUnavailable, 1, dispatch, Job())
 
     def test_handlers_that_spin_are_not_taken_for_silence(self, make_bus, amqp_url):
         @handler

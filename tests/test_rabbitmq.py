@@ -404,7 +404,7 @@ class TestOnABrokerOfOurOwn:
         assert (len(lateness), min(lateness) >= 0, max(lateness) < 5) == (1000, True, True)
         listing = private_rabbit.ctl("list_queues", "-p", app_name, "name", "durable", "arguments")
         queues = listing.splitlines()
-        assert len(queues) == 2 + 37
+        assert len(queues) == 3 + 37
         assert all("\ttrue\t" in queue and '"quorum"' in queue for queue in queues)
         assert "x-expires" not in listing
         bus.close()

@@ -97,9 +97,10 @@ class Topology:
         """`waited` is how much of the packet's delay has already gone by."""
         queue = packet.queue or (None if self._exchange_name else self._first_queue)
         key = queue or self._routing_key(packet)
-        if packet.delay <= waited:
+        if not packet.delay:
             return Address("" if queue else self._exchange_name, key, packet.headers)
-        stops = ladder.stops(packet.delay - waited, packet.leeway)
+        # Even if its time is up, so that a slow declaration does not change what is refused.
+        stops = ladder.stops(max(packet.delay - waited, 0.001), packet.leeway)
         headers = {**packet.headers, **dict.fromkeys(map(_rung_header, stops), "1")}
         headers[_DESTINATION] = queue or self._lane_for(key)
         return Address(self._rung(stops[0]), key, headers)

@@ -28,6 +28,11 @@ class _Reader(asyncio.StreamReader):
         self.bytes_heard += len(data)
         super().feed_data(data)
 
+    def at_eof(self) -> bool:
+        """aiormq turns an end that it sees coming into a bare `Exception` or `StopAsyncIteration`,
+        and one that it runs into, into a connection error."""
+        return False
+
 
 class WatchedSocket(TransportFactory):
     """The socket of one connection."""
