@@ -108,6 +108,10 @@ class PrivateRabbit:
         certificate.private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
         (folder / "plugins").write_text("[].")
         (folder / "env.conf").touch()
+        # As docs/rabbitmq.md advises. Or a delay that ends during a restart may be 3 minutes late.
+        (folder / "advanced.config").write_text(
+            "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 5000}]}]."
+        )
         (folder / "rabbitmq.conf").write_text(
             f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
             f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}\n"
@@ -126,6 +130,7 @@ class PrivateRabbit:
             "RABBITMQ_DIST_PORT": str(node_port),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_ADVANCED_CONFIG_FILE": str(folder / "advanced.config"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
