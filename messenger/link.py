@@ -111,7 +111,7 @@ class Link:
         """On the I/O loop: send, and through an outage keep at it until the deadline."""
         deadline = (started or monotonic()) + self._send_timeout
         results = await self._send_once(packets, deadline, waited=0)
-        if not any(isinstance(result, _WORTH_RESENDING) for result in results):
+        if not any(isinstance(result, _WORTH_RESENDING) for result in filter(None, results)):
             return results
 
         async def resend() -> bool:

@@ -11,6 +11,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from messenger.threads import ThreadPool
+from messenger_transports.patience import REPLY_TIMEOUT
 from messenger_transports.redis import scripts
 from messenger_transports.redis.options import Stream
 from messenger_transports.redis.server import (
@@ -21,7 +22,7 @@ from messenger_transports.redis.server import (
     parse_info,
 )
 
-_TIMEOUT = 10.0
+_CONNECT_TIMEOUT = 4.0
 
 
 class Client:
@@ -32,7 +33,7 @@ class Client:
         self._connecting = asyncio.Lock()
 
     @asynccontextmanager
-    async def use(self, stream: Stream, timeout: float = _TIMEOUT) -> AsyncIterator[Any]:
+    async def use(self, stream: Stream, timeout: float = REPLY_TIMEOUT) -> AsyncIterator[Any]:
         connected = None
         try:
             async with asyncio.timeout(timeout):
@@ -44,10 +45,28 @@ class Client:
                 await self.close()
             raise translated from None
 
-    async def run(self, script: str, stream: Stream, *args: Any, timeout: float = _TIMEOUT) -> Any:
+    async def run(
+        self, script: str, stream: Stream, *args: Any, timeout: float = REPLY_TIMEOUT
+    ) -> Any:
         # EVAL and not EVALSHA: the scripts are short, and a failover empties the script cache.
         async with self.use(stream, timeout) as connected:
             return await connected.eval(script, 2, stream.key, stream.delayed, *args)
+
+    async def run_after(
+        self, wait: tuple[Any, ...], script: str, stream: Stream, *args: Any, timeout: float
+    ) -> Any:
+        """Sent behind a command that blocks, so that the server runs it the moment that ends."""
+        async with self.use(stream, timeout) as connected:
+            if self._server.is_cluster:  # Its pipelines take no scripts.
+                await connected.execute_command(*wait)
+                return await connected.eval(script, 2, stream.key, stream.delayed, *args)
+            both = connected.pipeline(transaction=False).execute_command(*wait)
+            both.eval(script, 2, stream.key, stream.delayed, *args)
+            # Not raised by the pipeline, which would quote the whole script.
+            *_, reply = await both.execute(raise_on_error=False)
+            if isinstance(reply, Exception):
+                raise reply
+            return reply
 
     async def info(self, stream: Stream) -> dict[str, str]:
         return parse_info(await self.run(scripts.INFO, stream))
@@ -59,7 +78,7 @@ class Client:
                 await connected.aclose()
 
     async def _connect(self, stream: Stream) -> Any:
-        async with self._connecting:
+        async with asyncio.timeout(_CONNECT_TIMEOUT), self._connecting:
             if self._redis is None:
                 connected = await self._build()
                 try:
@@ -73,11 +92,13 @@ class Client:
             return self._redis
 
     async def _build(self) -> Any:
-        settings = {**self._server.settings, "socket_timeout": _TIMEOUT, "max_connections": 1000}
+        settings = {**self._server.settings, "max_connections": 1000}
+        settings["socket_timeout"] = None  # `use` times each call as a whole.
         # The client would resend a command whose reply was lost, and we would not know.
         settings["retry"] = Retry(NoBackoff(), 0)
         if self._server.is_cluster:
             nodes = [ClusterNode(host, port) for host, port in self._server.hosts]
+            self._server.try_last(self._server.hosts[0])  # In case it is the one that is silent.
             return aioredis.RedisCluster(
                 startup_nodes=nodes, require_full_coverage=False, **settings
             )

@@ -4,12 +4,15 @@ import asyncio
 import os
 import socket
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from secrets import token_hex
 from time import monotonic
 from typing import Any
 
 from messenger.threads import wait_for_event
-from messenger.transport import Delivery, load_headers
+from messenger.transport import Delivery
+from messenger_transports import stored_headers
+from messenger_transports.patience import ADMIN_TIMEOUT, FetchTimeout
 from messenger_transports.redis import scripts
 from messenger_transports.redis.client import Client
 from messenger_transports.redis.options import Stream
@@ -17,15 +20,17 @@ from messenger_transports.redis.server import MissingGroup
 
 # Nothing announces a new delayed message or a lapsed lease, so look this often.
 _LOOK_INTERVAL = 0.1
+_BLOCK_MS = 50
 
 
 def _delivery(stream: Stream, entry: Any) -> Delivery:
     entry_id, flat, *returns = entry
-    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+    pairs = iter(flat)
+    fields = dict(zip(pairs, pairs))  # noqa: B905 (a keyword doubles its cost)
     message_id = fields.get(b"id", b"").decode(errors="backslashreplace")
     # Another program's entry may have any fields. It is still handed on, to be parked.
     body = fields[b"body"] if b"body" in fields else b" ".join(flat)
-    headers = load_headers(fields.get(b"headers", b"{}"))
+    headers = stored_headers.load(fields.get(b"headers", b"{}"))
     return Delivery(message_id or None, body, headers, (stream, entry_id), *returns)
 
 
@@ -46,18 +51,27 @@ class RedisReceiver:
         self._create_groups = create_groups
         self._stopped = asyncio.Event()
         self._tidy_at = 0.0
+        self._timeout = FetchTimeout()
 
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
         deadline = monotonic() + wait
+        behind: dict[str, bytes] = {}
         while prefetch and not self._stopped.is_set():
             try:
-                deliveries, positions, next_due = await self._fetch(limit)
+                deliveries, behind, next_due = await self._fetch(limit, behind)
             except MissingGroup:
                 await self._create_groups()
+                behind = {}
                 continue
+            if deliveries and self._stopped.is_set():  # The server took them while we waited.
+                await self.release(deliveries)
+                break
             if deliveries or (remaining := deadline - monotonic()) <= 0:
                 return deliveries
-            await self._wait_for_entries(positions, min(remaining, next_due))
+            # An idle server times a blocked read only ten times a second.
+            if next_due < _LOOK_INTERVAL:
+                await wait_for_event(self._stopped, min(next_due, remaining))
+                behind = {}
         return []
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
@@ -75,36 +89,48 @@ class RedisReceiver:
     async def close(self) -> None:
         """What is still held comes back when its lease ends, and another worker forgets us."""
 
-    async def _fetch(self, limit: int) -> tuple[list[Delivery], dict[str, bytes], float]:
+    async def _fetch(
+        self, limit: int, behind: dict[str, bytes]
+    ) -> tuple[list[Delivery], dict[str, bytes], float]:
+        """First wait a little for an entry `behind` those positions, if any are given."""
         if tidy := monotonic() > self._tidy_at:
             self._tidy_at = monotonic() + self._lease_ms / 2000
         deliveries: list[Delivery] = []
         positions, next_due = {}, _LOOK_INTERVAL
         for stream in self._streams:
-            if (room := limit - len(deliveries)) > 0:
-                arguments = (self._group, self._consumer, self._lease_ms, room, int(tidy))
-                entries, position, due_ms = await self._client.run(
-                    scripts.FETCH, stream, *arguments
+            if (room := limit - len(deliveries)) <= 0:
+                break
+            run = partial(self._client.run)
+            if behind and stream is self._streams[0]:
+                wait = (
+                    "XREAD",
+                    "COUNT",
+                    1,
+                    "BLOCK",
+                    _BLOCK_MS,
+                    "STREAMS",
+                    *behind,
+                    *behind.values(),
                 )
-                deliveries += [_delivery(stream, entry) for entry in entries]
-                positions[stream.key] = position
-                next_due = next_due if due_ms < 0 else min(next_due, due_ms / 1000)
+                run = partial(self._client.run_after, wait)
+            arguments = (self._group, self._consumer, self._lease_ms, room, int(tidy))
+            with self._timeout.attempt() as timeout:
+                entries, position, due_ms = await run(
+                    scripts.FETCH, stream, *arguments, timeout=timeout
+                )
+            deliveries += [_delivery(stream, entry) for entry in entries]
+            positions[stream.key] = position
+            next_due = next_due if due_ms < 0 else min(next_due, due_ms / 1000)
         return deliveries, positions, next_due
-
-    async def _wait_for_entries(self, positions: dict[str, bytes], seconds: float) -> None:
-        if seconds < _LOOK_INTERVAL:  # An idle server times a blocked read only ten times a second.
-            await wait_for_event(self._stopped, seconds)
-            return
-        # XREAD takes nothing, so unlike XREADGROUP it strands nothing if its reply is lost.
-        async with self._client.use(self._streams[0]) as redis:
-            await redis.xread(positions, count=1, block=int(seconds * 500))
 
     async def _settle(self, action: str, deliveries: Sequence[Delivery]) -> None:
         for stream in self._streams:
             if held := {d.receipt[1]: d for d in deliveries if d.receipt[0] is stream}:
-                arguments = (self._group, self._consumer, action, int(stream.is_shared), *held)
-                for entry_id in await self._client.run(scripts.SETTLE, stream, *arguments):
-                    held[entry_id].lost = True
+                times = [int(time) for time in {id.partition(b"-")[0] for id in held}]
+                arguments = (self._group, self._consumer, action, int(stream.is_shared))
+                entries = (min(times), max(times), b" ".join(held))
+                for lost in await self._client.run(scripts.SETTLE, stream, *arguments, *entries):
+                    held[lost].lost = True
 
 
 class RedisCursor:
@@ -118,7 +144,7 @@ class RedisCursor:
         if self._last_id is None:
             return []
         entries = await self._client.run(
-            scripts.PAGE, self._stream, self._start, self._last_id, limit
+            scripts.PAGE, self._stream, self._start, self._last_id, limit, timeout=ADMIN_TIMEOUT
         )
         if entries:
             self._start = b"(" + entries[-1][0]

@@ -57,15 +57,21 @@ end
 """
 
 SEND = f"""{_PRELUDE}
--- ARGV: is shared, then for each message: delay in ms, id (or the member's head), headers, body.
+-- ARGV: is shared, then the messages in one string, as each argument costs the client dearly.
+-- Each is a delay in ms, three lengths, and the id (or the member's head), headers and body.
 if ARGV[1] == '1' and next(groups()) == nil then return 0 end
-for i = 2, #ARGV, 4 do
-    if ARGV[i] == '0' then
-        redis.call('XADD', stream, '*',
-            'id', ARGV[i + 1], 'headers', ARGV[i + 2], 'body', ARGV[i + 3])
+local packed, at = ARGV[2], 1
+while at <= #packed do
+    local delay, id_size, headers_size, body_size, id_at = struct.unpack('>dI4I4I4', packed, at)
+    local headers_at, body_at = id_at + id_size, id_at + id_size + headers_size
+    at = body_at + body_size
+    local id = string.sub(packed, id_at, headers_at - 1)
+    local headers = string.sub(packed, headers_at, body_at - 1)
+    local body = string.sub(packed, body_at, at - 1)
+    if delay == 0 then
+        redis.call('XADD', stream, '*', 'id', id, 'headers', headers, 'body', body)
     else
-        local member = ARGV[i + 1] .. '\\n' .. ARGV[i + 2] .. '\\n' .. ARGV[i + 3]
-        redis.call('ZADD', delayed, now() + ARGV[i] + 1, member)
+        redis.call('ZADD', delayed, now() + delay + 1, id .. '\\n' .. headers .. '\\n' .. body)
     end
 end
 return 1
@@ -121,24 +127,30 @@ return {{entries, groups()[group]['last-delivered-id'], due and math.max(due - n
 SETTLE = f"""{_PRELUDE}{_TRIM}
 -- Acts only on the entries that this consumer still owns, and gives the ids of the others.
 local group, consumer, action, is_shared = ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1'
-local owned, lost = {{}}, {{}}
-if groups()[group] then
-    for _, pending in ipairs(redis.call('XPENDING', stream, group, '-', '+', 1000000, consumer)) do
-        owned[pending[1]] = pending[4]
-    end
+local earliest, latest, ids = ARGV[5], ARGV[6], ARGV[7]
+local owned, ours, lost = {{}}, {{}}, {{}}
+local held = redis.pcall('XPENDING', stream, group, earliest, latest, 1000000, consumer)
+if held.err and not string.find(held.err, 'NOGROUP') then return held end
+for _, pending in ipairs(held) do owned[pending[1]] = pending[4] end
+for id in string.gmatch(ids, '%S+') do
+    if owned[id] then ours[#ours + 1] = id else lost[#lost + 1] = id end
 end
-for i = 5, #ARGV do
-    local id = ARGV[i]
-    if not owned[id] then
-        lost[#lost + 1] = id
-    elseif action == 'ack' then
-        redis.call('XACK', stream, group, id)
-        if not is_shared then redis.call('XDEL', stream, id) end
-    elseif action == 'extend' then
-        redis.call('XCLAIM', stream, group, consumer, 0, id, 'JUSTID')
-    else -- Nobody's, and idle since 1970, so that the next fetch claims it. It is not counted.
+if action == 'release' then
+    -- Nobody's, and idle since 1970, so that the next fetch claims it. It is not counted.
+    for _, id in ipairs(ours) do
         redis.call('XCLAIM', stream, group, 'released', 0, id,
             'TIME', 1, 'RETRYCOUNT', math.max(owned[id] - 1, 0), 'JUSTID')
+    end
+    return lost
+end
+for first = 1, #ours, 1000 do -- Lua can unpack only so many.
+    local some = {{unpack(ours, first, math.min(first + 999, #ours))}}
+    if action == 'extend' then
+        some[#some + 1] = 'JUSTID'
+        redis.call('XCLAIM', stream, group, consumer, 0, unpack(some))
+    else
+        redis.call('XACK', stream, group, unpack(some))
+        if not is_shared then redis.call('XDEL', stream, unpack(some)) end
     end
 end
 if action == 'ack' and is_shared then trim() end

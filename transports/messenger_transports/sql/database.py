@@ -31,7 +31,6 @@ class Dialect:
     before_create: str | None = None
     in_order: str = ""
     """Follows `{table}` in a SELECT, where the planner has to be told to use the index."""
-    poll_interval: float = 0.05
 
 
 class Database(Protocol):

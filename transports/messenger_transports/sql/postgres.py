@@ -1,16 +1,22 @@
 """`postgresql://`, on psycopg. Behind a pooler it keeps no state in the session."""
 
+import asyncio
 import socket
+from collections.abc import Sequence
+from operator import itemgetter
+from secrets import token_hex
 from time import monotonic
 from typing import Any
 from urllib.parse import unquote
 
 import psycopg
 from psycopg import errors
+from pydantic_core import to_json
 
 from messenger.errors import TransportError, TransportUnavailable
-from messenger.transport import TransportConfig
-from messenger_transports.sql.database import Dialect, MissingTable
+from messenger.transport import Delivery, Packet, TransportConfig
+from messenger_transports.sql.database import Dialect, MissingTable, SqlCursor
+from messenger_transports.sql.listener import Listener, announcement
 from messenger_transports.sql.server import (
     LONGEST_CALL,
     Conflict,
@@ -20,10 +26,14 @@ from messenger_transports.sql.server import (
     ServerDatabase,
     Session,
 )
+from messenger_transports.sql.table import QueueTable, Row, delivery_of
 from messenger_transports.sql.transport import SqlOptions, SqlTransport
 from messenger_transports.sql.watchdog import watchdog
 
 _OLDEST_VERSION = 10
+_POOLED_BEGIN = (
+    f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{LONGEST_CALL}s'"
+)
 # A plan that was prepared while a table was empty must still be good when it is full.
 _SESSION_SETTINGS = (
     "SET enable_seqscan = off; SET enable_bitmapscan = off; "
@@ -42,22 +52,104 @@ class PostgresOptions(SqlOptions):
     channel_binding: str | None = None
     application_name: str = "messenger"
     options: str | None = None
+    use_notify: bool = True
+    """Whether a send wakes idle workers, which otherwise find it at their next poll."""
+
+
+class _Cursor(FormatCursor):
+    def __init__(self, cursor: Any) -> None:
+        super().__init__(cursor)
+        self.opening = _POOLED_BEGIN
+        self.after_commit = ""
+        """Runs apart from the transaction, in the same round trip as its COMMIT."""
+
+    def begin(self) -> None:
+        self._cursor.execute(self.opening, prepare=False)
+
+    def commit(self) -> None:
+        after, self.after_commit = self.after_commit, ""
+        self._cursor.execute(f"COMMIT; {after}", prepare=False)
+
+    def execute(self, statement: str, parameters: Sequence[Any] = (), /) -> None:
+        self._cursor.execute(statement.replace("?", "%s"), parameters or None, binary=True)
+
+
+class PostgresTable(QueueTable):
+    """The same table, in statements whose text does not vary with the size of a batch."""
+
+    rows_a_statement = 1000
+    works_alone = True
+
+    def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
+        lapses = "COALESCE(NULLIF(split_part(lease_token, '.', 2), ''), '0')::integer + 1"
+        cursor.execute(
+            f"UPDATE {self._name} SET leased_until = {self._now} + {self._lease_ms}, "
+            f"lease_token = ? || CASE lease_token WHEN '' THEN '' ELSE '.' || ({lapses}) END "
+            f"WHERE id = ANY(ARRAY(SELECT id FROM {self._name} "
+            f"WHERE queue = ? AND {self._is_ready} "
+            "ORDER BY available_at, id LIMIT ?::bigint FOR UPDATE SKIP LOCKED)) "
+            "RETURNING id, message_id, headers, body, lease_token, available_at",
+            (token_hex(8), queue, limit),
+        )
+        rows = sorted(cursor.fetchall(), key=itemgetter(5, 0))
+        return [delivery_of(row, row[4], int(row[4].partition(".")[2] or 0)) for row in rows]
+
+    def _insert_rows(self, rows: Sequence[Row], cursor: SqlCursor) -> None:
+        if len(rows) == 1:
+            return super()._insert_rows(rows, cursor)
+        # Two parameters, as psycopg adapts each item of an array in Python.
+        listed, bodies, start = [], [], 1
+        for queue, message_id, headers, body, delay in rows:
+            listed.append((queue, message_id, headers, start, len(body), delay))
+            bodies.append(body)
+            start += len(body)
+        cursor.execute(
+            f"{self._insert} SELECT item->>0, item->>1, item->>2, "
+            f"substr(?, (item->3)::text::integer, (item->4)::text::integer), "
+            f"{self._now} + (item->5)::text::bigint "
+            "FROM jsonb_array_elements(?::jsonb) WITH ORDINALITY AS items (item, place) "
+            "ORDER BY place",
+            (b"".join(bodies), to_json(listed).decode()),
+        )
+        return None
+
+    def _for_rows(
+        self, cursor: SqlCursor, start: str, parameters: Sequence[Any], ids: Sequence[int]
+    ) -> int:
+        listed = f"{{{','.join(map(str, ids))}}}"
+        cursor.execute(f"{start} id = ANY(?::bigint[])", (*parameters, listed))
+        return cursor.rowcount
 
 
 class PostgresTransport(SqlTransport):
+    table_class = PostgresTable
+
     def __init__(self, config: TransportConfig) -> None:
-        options = config.parse(PostgresOptions)
-        super().__init__(config, options, PostgresDatabase(config, options), is_server=True)
+        self._options = options = config.parse(PostgresOptions)
+        database = PostgresDatabase(config, options)
+        super().__init__(config, options, database, is_server=True)
+        self._listener = Listener(database, options.table_name)
+
+    def listen(self, queue: str, news: asyncio.Event) -> bool:
+        return self._options.use_notify and self._listener.listen(queue, news)
+
+    async def close(self) -> None:
+        self._listener.hang_up()
+        await super().close()
+
+    def _insert(self, packets: Sequence[Packet], cursor: SqlCursor) -> None:
+        super()._insert(packets, cursor)
+        if self._options.use_notify and isinstance(cursor, _Cursor):
+            # Inside the transaction, NOTIFY would hold a server-wide lock while it is flushed.
+            queues = {packet.queue or self.queues[0] for packet in packets}
+            cursor.after_commit = announcement(self._options.table_name, queues)
 
 
 class PostgresDatabase(ServerDatabase):
     driver_error = psycopg.Error
-    begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{LONGEST_CALL}s'"
     dialect = Dialect(
         now="floor(extract(epoch FROM statement_timestamp()) * 1000)::bigint",
         lock_rows="FOR UPDATE SKIP LOCKED",
-        # Not LISTEN: a pooler breaks it in silence, and NOTIFY serializes the cluster's commits.
-        poll_interval=0.025,
         # IF NOT EXISTS does not stop two sessions from both trying.
         before_create="SELECT pg_advisory_xact_lock(hashtext('messenger_schema'))",
         create=(
@@ -109,21 +201,24 @@ class PostgresDatabase(ServerDatabase):
             tcp_user_timeout=LONGEST_CALL * 1000,
         )
         link = socket.socket(fileno=socket.dup(connection.fileno()))
-        session = Session(connection, FormatCursor(connection.cursor()), link)
+        cursor = _Cursor(connection.cursor())
+        session = Session(connection, cursor, link)
         watchdog.watch(link, deadline)
         try:
-            self._prepare(connection)
+            self._prepare(connection, cursor)
         except BaseException:
             session.close()
             raise
         return session
 
-    def _prepare(self, connection: psycopg.Connection[Any]) -> None:
+    def _prepare(self, connection: psycopg.Connection[Any], cursor: _Cursor) -> None:
         if (version := connection.info.server_version // 10_000) < _OLDEST_VERSION:
             raise TransportError(f"{self._name} is version {version}. Messenger needs 10 or later.")
         # A pooler makes up the process id that it greets us with.
         [(process,)] = connection.execute("SELECT pg_backend_pid()")
-        if process == connection.info.backend_pid:
+        self.is_pooled = process != connection.info.backend_pid
+        if not self.is_pooled:
+            cursor.opening = "BEGIN"
             connection.execute(_SESSION_SETTINGS)
             connection.prepare_threshold = 2
 

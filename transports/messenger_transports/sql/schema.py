@@ -35,6 +35,7 @@ class Schema:
 
     def create(self, deadline: float) -> None:
         self._database.transact(self._run_statements, _left(deadline), writes=True)
+        self.is_checked = True
 
     def transact(
         self, work: Callable[[SqlCursor], T], deadline: float, writes: bool, alone: bool = False

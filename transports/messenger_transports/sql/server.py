@@ -5,7 +5,7 @@ import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from threading import Semaphore
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -38,6 +38,12 @@ class FormatCursor:
     def __init__(self, cursor: Any) -> None:
         self._cursor = cursor
 
+    def begin(self) -> None:
+        self.execute("BEGIN")
+
+    def commit(self) -> None:
+        self.execute("COMMIT")
+
     @property
     def rowcount(self) -> int:
         return int(self._cursor.rowcount)
@@ -52,7 +58,7 @@ class FormatCursor:
 class Session:
     """A connection, in autocommit between transactions."""
 
-    def __init__(self, connection: Any, cursor: SqlCursor, link: socket.socket) -> None:
+    def __init__(self, connection: Any, cursor: FormatCursor, link: socket.socket) -> None:
         self.connection = connection
         self.cursor = cursor
         self.link = link
@@ -83,13 +89,17 @@ class ServerDatabase(ABC):
     dialect: Dialect
     driver_error: type[Exception]
     has_returning = True
-    begin = "BEGIN"
+    is_pooled = False
 
     def __init__(self, hosts: Sequence[Host]) -> None:
         self._hosts = list(hosts)
         self.has_failover = len(hosts) > 1
+        self.losses = 0
+        """How often a connection has failed."""
         self._idle = IdleConnections(Session.is_alive, Session.close)
-        self._free = Semaphore(_MOST_CONNECTIONS)
+        self._turns: SimpleQueue[None] = SimpleQueue()  # A semaphore, at a tenth of the cost.
+        for _ in range(_MOST_CONNECTIONS):
+            self._turns.put(None)
 
     @abstractmethod
     def connect(self, host: Host, timeout: float) -> Session:
@@ -102,8 +112,10 @@ class ServerDatabase(ABC):
         self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
     ) -> T:
         deadline = monotonic() + timeout
-        if not self._free.acquire(timeout=timeout):
-            raise TransportUnavailable(_TOO_SLOW)
+        try:
+            self._turns.get(timeout=timeout)
+        except Empty:
+            raise TransportUnavailable(_TOO_SLOW) from None
         try:
             while True:
                 idle = self._idle.take()
@@ -117,7 +129,7 @@ class ServerDatabase(ABC):
                     if not (idle or isinstance(error, Conflict)) or monotonic() >= deadline:
                         raise
         finally:
-            self._free.release()
+            self._turns.put(None)
 
     def open(self, deadline: float) -> Session:
         failure: TransportError = TransportUnavailable(_TOO_SLOW)
@@ -155,11 +167,11 @@ class ServerDatabase(ABC):
                 is_committing = writes
                 result = work(cursor)
             else:
-                cursor.execute(self.begin)
+                cursor.begin()
                 result = work(cursor)
                 _check(deadline)  # Its caller has given up, and may have sent it again.
                 is_committing = True
-                cursor.execute("COMMIT")
+                cursor.commit()
         except BaseException as error:
             session.close()
             if not isinstance(error, self.driver_error):
@@ -174,6 +186,7 @@ class ServerDatabase(ABC):
         if not isinstance(translated, TransportUnavailable) or isinstance(translated, Conflict):
             return translated
         self._idle.clear()
+        self.losses += 1
         if isinstance(translated, Declined):
             return translated
         text = _TOO_SLOW if monotonic() >= deadline else str(translated)

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TypeVar
@@ -16,7 +15,7 @@ from weakref import WeakSet
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_fixed
 
 from messenger.errors import TransportError, TransportUnavailable
-from messenger.transport import Packet, TransportConfig
+from messenger.transport import TransportConfig
 from messenger_transports.sql.database import Dialect, MissingTable, SqlCursor
 from messenger_transports.sql.transport import SqlOptions, SqlTransport
 
@@ -53,11 +52,6 @@ class SqliteTransport(SqlTransport):
         super().__init__(
             config, config.parse(SqlOptions), SqliteDatabase(database_file(config)), is_server=False
         )
-
-    def try_send(self, packet: Packet, timeout: float) -> bool:
-        insert = partial(self.table.insert, [packet], self.queues[0])
-        self._schema.transact(insert, monotonic() + timeout, writes=True)
-        return True
 
 
 def database_file(config: TransportConfig) -> Path:

@@ -6,55 +6,72 @@ token counts the leases that lapsed before it. Times are milliseconds on the dat
 that workers' clocks do not matter.
 """
 
-import json
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, inf
 from secrets import token_hex
 from typing import Any
 
-from messenger.transport import Counts, Delivery, Packet, load_headers
+from messenger.transport import Counts, Delivery, Packet
+from messenger_transports import stored_headers
 from messenger_transports.batches import batches
 from messenger_transports.sql.database import Dialect, SqlCursor
 
-_ROWS_A_STATEMENT = 100
+Row = tuple[str, str, str, bytes, int]
+"""What a send writes: queue, message id, headers, body, and delay in milliseconds."""
+
 _BYTES_A_STATEMENT = 1024 * 1024
 
 
 class QueueTable:
     """Each method is the body of one transaction."""
 
+    rows_a_statement = 100
+    works_alone = False
+    """Whether claiming and settling need no transaction around their statements."""
+
     def __init__(self, name: str, dialect: Dialect, lease: float) -> None:
         self._name = name
         self._in_order = f"{name} {dialect.in_order.format(table=name)}"
+        self._insert = f"INSERT INTO {name} (queue, message_id, headers, body, available_at)"
         self._dialect = dialect
         self._now = dialect.now
         self._lease_ms = ceil(lease * 1000)
         self._is_ready = f"available_at <= {dialect.now} AND leased_until <= {dialect.now}"
 
     def insert(self, packets: Sequence[Packet], default_queue: str, cursor: SqlCursor) -> None:
+        rows = [
+            (
+                packet.queue or default_queue,
+                packet.id,
+                stored_headers.dump(packet.headers).decode(),
+                packet.body,
+                _delay_ms(packet.delay),
+            )
+            for packet in packets
+        ]
         for batch in batches(
-            packets,
-            lambda p: len(p.body),
-            most_items=_ROWS_A_STATEMENT,
+            rows,
+            lambda row: len(row[3]),
+            most_items=self.rows_a_statement,
             most_bytes=_BYTES_A_STATEMENT,
         ):
-            rows = [
-                (p.queue or default_queue, p.id, json.dumps(p.headers), p.body, _delay_ms(p.delay))
-                for p in batch
-            ]
-            cursor.execute(
-                f"INSERT INTO {self._name} (queue, message_id, headers, body, available_at) VALUES "
-                + ", ".join([f"(?, ?, ?, ?, {self._now} + ?)"] * len(rows)),
-                [value for row in rows for value in row],
-            )
+            self._insert_rows(batch, cursor)
 
-    def has_ready(self, queue: str, cursor: SqlCursor) -> bool:
+    def _insert_rows(self, rows: Sequence[Row], cursor: SqlCursor) -> None:
         cursor.execute(
-            f"SELECT 1 FROM {self._in_order} WHERE queue = ? AND {self._is_ready} "
-            "ORDER BY available_at, id LIMIT 1",
+            f"{self._insert} VALUES " + ", ".join([f"(?, ?, ?, ?, {self._now} + ?)"] * len(rows)),
+            [value for row in rows for value in row],
+        )
+
+    def next_due(self, queue: str, cursor: SqlCursor) -> float:
+        """Seconds until a message that nobody holds is ready. It only reads."""
+        cursor.execute(
+            f"SELECT available_at - {self._now} FROM {self._in_order} "
+            f"WHERE queue = ? AND leased_until <= {self._now} ORDER BY available_at, id LIMIT 1",
             (queue,),
         )
-        return bool(cursor.fetchall())
+        rows = cursor.fetchall()
+        return float(rows[0][0]) / 1000 if rows else inf
 
     def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
         cursor.execute(
@@ -67,7 +84,7 @@ class QueueTable:
         deliveries = []
         for row in cursor.fetchall():
             returns = int(row[4].partition(".")[2] or 0) + 1 if row[4] else 0
-            deliveries.append(_delivery(row, f"{fresh}.{returns}" if returns else fresh, returns))
+            deliveries.append(delivery_of(row, f"{fresh}.{returns}" if returns else fresh, returns))
         lease = f"leased_until = {self._now} + {self._lease_ms}, lease_token = ?"
         for token, ids in _by_token(deliveries).items():
             self._for_rows(cursor, f"UPDATE {self._name} SET {lease} WHERE", (token,), ids)
@@ -123,7 +140,7 @@ class QueueTable:
         )
         rows = cursor.fetchall()
         reached = (rows[-1][5], rows[-1][0]) if rows else after
-        return [_delivery(row, token=row[4]) for row in rows], reached
+        return [delivery_of(row, token=row[4]) for row in rows], reached
 
     def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
         return sum(
@@ -152,8 +169,10 @@ def _delay_ms(delay: float) -> int:
     return ceil(delay * 1000) + 1 if delay else 0
 
 
-def _delivery(row: Sequence[Any], token: str, returns: int = 0) -> Delivery:
+def delivery_of(row: Sequence[Any], token: str, returns: int = 0) -> Delivery:
     """A row written by hand may hold anything. It is still handed on, to be parked."""
     row_id, message_id, headers_text, body = row[:4]
     body = body if isinstance(body, bytes) else str(body).encode()
-    return Delivery(message_id or None, body, load_headers(headers_text), (row_id, token), returns)
+    return Delivery(
+        message_id or None, body, stored_headers.load(headers_text), (row_id, token), returns
+    )

@@ -13,13 +13,16 @@ from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, Tr
 from messenger.threads import ThreadPool, wait_for_event
 from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
 from messenger.units import LONGEST, Seconds
+from messenger_transports.patience import ADMIN_TIMEOUT, REPLY_TIMEOUT, FetchTimeout, send_timeout
 from messenger_transports.sql.database import CommitUnknown, Database, SqlCursor
 from messenger_transports.sql.schema import Schema
 from messenger_transports.sql.table import QueueTable
 
 T = TypeVar("T")
 
-_TIMEOUT = 10.0
+_POLL_INTERVAL = 0.05
+# Still needed for lapsed leases, and for rows that arrive with no announcement.
+_POLL_INTERVAL_WHILE_LISTENING = 0.1
 _CLOSE_TIMEOUT = 2.0
 # A call that is ended at its deadline may know that it wrote nothing. Let it say so.
 _GRACE = 0.25
@@ -36,6 +39,7 @@ class SqlOptions(TransportOptions):
 
 class SqlTransport:
     max_delay = LONGEST
+    table_class = QueueTable
 
     def __init__(
         self, config: TransportConfig, options: SqlOptions, database: Database, *, is_server: bool
@@ -46,9 +50,8 @@ class SqlTransport:
             self.queues = config.server_queue_names(options)
         else:
             self.queues = config.queue_names(options)
-        self.poll_interval = database.dialect.poll_interval
         self.lease = options.redeliver_timeout or options.lease
-        self.table = QueueTable(options.table_name, database.dialect, self.lease)
+        self.table = self.table_class(options.table_name, database.dialect, self.lease)
         self._database = database
         self._schema = Schema(
             database, options.table_name, database.dialect.create, options.auto_setup
@@ -59,7 +62,7 @@ class SqlTransport:
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
         deadline = monotonic() + timeout
         try:
-            await self.run(partial(self.table.insert, packets, self.queues[0]), timeout)
+            await self.run(partial(self._insert, packets), send_timeout(packets, timeout))
         except CommitUnknown as error:
             return [OutcomeUnknown(str(error), packet.id) for packet in packets]
         except MessageRejected as error:
@@ -68,6 +71,21 @@ class SqlTransport:
             return [await self._send_alone(packet, deadline) for packet in packets]
         return [None] * len(packets)
 
+    def try_send(self, packet: Packet, timeout: float) -> bool:
+        deadline = monotonic() + send_timeout([packet], timeout)
+        try:
+            self._schema.transact(partial(self._insert, [packet]), deadline, writes=True)
+        except CommitUnknown as error:
+            raise OutcomeUnknown(str(error), packet.id) from None
+        return True
+
+    def _insert(self, packets: Sequence[Packet], cursor: SqlCursor) -> None:
+        self.table.insert(packets, self.queues[0], cursor)
+
+    def listen(self, queue: str, news: asyncio.Event) -> bool:
+        """Have the event set whenever the queue is sent to. False while that cannot be done."""
+        return False
+
     async def _send_alone(self, packet: Packet, deadline: float) -> TransportError | None:
         try:
             return (await self.send([packet], deadline - monotonic()))[0]
@@ -75,11 +93,11 @@ class SqlTransport:
             return error
 
     async def receiver(self, queue: str) -> "SqlReceiver":
-        await self.run(partial(self.table.has_ready, queue), writes=False)
+        await self.run(partial(self.table.next_due, queue), writes=False)
         return SqlReceiver(self, queue)
 
     async def setup(self) -> None:
-        deadline = monotonic() + _TIMEOUT
+        deadline = monotonic() + ADMIN_TIMEOUT
         await self._in_turn(partial(self._schema.create, deadline), deadline)
 
     def setup_sql(self) -> list[str]:
@@ -107,10 +125,16 @@ class SqlTransport:
         self._threads, self._schema.is_checked = None, False
 
     async def run(
-        self, work: Callable[[SqlCursor], T], timeout: float = _TIMEOUT, *, writes: bool = True
+        self,
+        work: Callable[[SqlCursor], T],
+        timeout: float = ADMIN_TIMEOUT,
+        *,
+        writes: bool = True,
+        alone: bool = False,
     ) -> T:
         deadline = monotonic() + timeout
-        return await self._in_turn(partial(self._schema.transact, work, deadline, writes), deadline)
+        transact = partial(self._schema.transact, work, deadline, writes, alone)
+        return await self._in_turn(transact, deadline)
 
     async def _in_turn(self, function: Callable[[], T], deadline: float) -> T:
         """Calls wait here, not in the thread's queue, so that one that times out never runs."""
@@ -140,37 +164,59 @@ class SqlReceiver:
     def __init__(self, transport: SqlTransport, queue: str) -> None:
         self._run = transport.run
         self._table = transport.table
+        self._listen = transport.listen
         self._queue = queue
-        self._poll_interval = transport.poll_interval
-        self._stopped = asyncio.Event()
+        self._news = asyncio.Event()
+        self._is_stopped = False
         self._is_busy = False
+        self._timeout = FetchTimeout()
 
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
         deadline = monotonic() + wait
-        while prefetch and not self._stopped.is_set():
+        next_due = partial(self._table.next_due, self._queue)
+        while prefetch and not self._is_stopped:
             # An idle worker only reads, so that it never keeps a writer waiting.
-            has_ready = partial(self._table.has_ready, self._queue)
-            if self._is_busy or await self._run(has_ready, writes=False):
-                claimed = await self._run(partial(self._table.claim, self._queue, limit))
-                self._is_busy = len(claimed) == limit
-                if claimed:
-                    return claimed
+            is_likely = self._is_busy or self._news.is_set()
+            self._news.clear()
+            due_in = 0 if is_likely else await self._run(next_due, REPLY_TIMEOUT, writes=False)
+            if due_in <= 0 and (claimed := await self._claim(limit)):
+                return claimed
             if (remaining := deadline - monotonic()) <= 0:
                 break
-            await wait_for_event(self._stopped, min(self._poll_interval, remaining))
+            is_listening = self._listen(self._queue, self._news)
+            pause = _POLL_INTERVAL_WHILE_LISTENING if is_listening else _POLL_INTERVAL
+            if not is_likely:  # Or else look at once for what is due next.
+                await wait_for_event(
+                    self._news, min(pause, remaining, due_in if due_in > 0 else pause)
+                )
         return []
 
+    async def _claim(self, limit: int) -> list[Delivery]:
+        claim = partial(self._table.claim, self._queue, limit)
+        self._is_busy = False
+        with self._timeout.attempt() as timeout:
+            claimed = await self._run(claim, timeout, alone=self._table.works_alone)
+        self._is_busy = len(claimed) == limit
+        return claimed
+
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
-        await self._run(partial(self._table.delete, deliveries))
+        await self._settle(self._table.delete, deliveries)
 
     async def release(self, deliveries: Sequence[Delivery]) -> None:
-        await self._run(partial(self._table.release, deliveries))
+        await self._settle(self._table.release, deliveries)
 
     async def extend(self, deliveries: Sequence[Delivery]) -> None:
-        await self._run(partial(self._table.extend, deliveries))
+        await self._settle(self._table.extend, deliveries)
+
+    async def _settle(
+        self, how: Callable[[Sequence[Delivery], SqlCursor], None], deliveries: Sequence[Delivery]
+    ) -> None:
+        alone = self._table.works_alone
+        await self._run(partial(how, deliveries), REPLY_TIMEOUT, alone=alone)
 
     async def stop(self) -> None:
-        self._stopped.set()
+        self._is_stopped = True
+        self._news.set()
 
     async def close(self) -> None:
         """What is still held comes back when its lease ends."""

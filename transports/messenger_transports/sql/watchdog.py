@@ -21,7 +21,7 @@ class Watchdog:
 
     def _start_afresh(self) -> None:
         self._deadlines: dict[socket.socket, float] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._ticks_left = 0
 
     def watch(self, link: socket.socket, deadline: float) -> None:
