@@ -35,6 +35,9 @@ _Submitted = tuple[Packet, asyncio.Future[SendResult]]
 _WORTH_RESENDING = (TransportUnavailable, OutcomeUnknown)
 # A try with less time than this would only replace the real cause with "timed out".
 _SHORTEST_TRY = 0.25
+# While this many batches await their confirmation, further packets gather, for a moment at most.
+_BATCHES_AT_ONCE = 2
+_LONGEST_GATHERING = 0.02
 
 _links: WeakSet["Link"] = WeakSet()
 
@@ -56,6 +59,8 @@ class Link:
         self._try_send = transport.try_send if isinstance(transport, CanSendBlocking) else None
         self._submitted: Mailbox[_Submitted] | None = None
         self._batches: set[asyncio.Task[None]] = set()
+        self._gathered: list[_Submitted] = []
+        self._gathering_ends: asyncio.TimerHandle | None = None
         self._in_use = False
         self.queues = tuple(transport.queues)
         self._close_if_dropped = finalize(self, _close_dropped, transport)
@@ -83,7 +88,7 @@ class Link:
     def submit(self, packet: Packet) -> asyncio.Future[SendResult]:
         """Start sending, from any loop. Packets submitted close together go as one batch."""
         if self._submitted is None:
-            self._submitted = Mailbox(io_loop(), self._start_batch)
+            self._submitted = Mailbox(io_loop(), self._gather)
         future = asyncio.get_running_loop().create_future()
         self._submitted.post((packet, future))
         return future
@@ -132,6 +137,7 @@ class Link:
         return results
 
     async def close(self) -> None:
+        self._start_batch()
         if self._batches:
             await asyncio.wait(self._batches)
         if self._in_use:
@@ -159,10 +165,26 @@ class Link:
         headers = wire.with_state(packet.headers, state)
         return replace(packet, headers=headers, delay=self._transport.max_delay, leeway=0)
 
-    def _start_batch(self, batch: list[_Submitted]) -> None:
-        task = asyncio.get_running_loop().create_task(self._send_batch(batch))
-        self._batches.add(task)
-        task.add_done_callback(self._batches.discard)
+    def _gather(self, submitted: list[_Submitted]) -> None:
+        self._gathered += submitted
+        if len(self._batches) < _BATCHES_AT_ONCE:
+            self._start_batch()
+        elif self._gathering_ends is None:
+            self._gathering_ends = io_loop().call_later(_LONGEST_GATHERING, self._start_batch)
+
+    def _start_batch(self) -> None:
+        if self._gathering_ends:
+            self._gathering_ends.cancel()
+        batch, self._gathered, self._gathering_ends = self._gathered, [], None
+        if batch:
+            task = io_loop().create_task(self._send_batch(batch))
+            self._batches.add(task)
+            task.add_done_callback(self._end_batch)
+
+    def _end_batch(self, task: asyncio.Task[None]) -> None:
+        self._batches.discard(task)
+        if len(self._batches) < _BATCHES_AT_ONCE:
+            self._start_batch()
 
     async def _send_batch(self, batch: list[_Submitted]) -> None:
         try:

@@ -1,5 +1,6 @@
 """Faults that every backend with leases has to survive, and what SQL, SQS and kombu add."""
 
+import asyncio
 import os
 import time
 from collections import Counter
@@ -15,13 +16,20 @@ import pytest
 from messenger import (
     Bus,
     ConfigurationError,
+    Context,
     DispatchManyError,
     MessageRejected,
     TransportError,
     TransportUnavailable,
+    handler,
 )
-from support.backends import run_sql
+from messenger.dsn import Dsn
+from messenger.loops import call_io, start_io
+from messenger.transport import TransportConfig
+from messenger_transports.sql.postgres import PostgresTransport
+from support.backends import private_server, run_sql
 from support.jobs import Job
+from support.proxy import Proxy
 from support.servers import free_ports
 from support.waiting import wait_until
 
@@ -140,6 +148,24 @@ def test_sends_that_time_out_on_a_stalled_database_do_not_arrive_later(make_bus,
     assert bus.stats()["async"].ready == 1
 
 
+def test_postgres_wakes_an_idle_worker_without_a_poll(make_bus, dsn_of, app_name, monkeypatch):
+    monkeypatch.setattr("messenger_transports.sql.transport._POLL_WHILE_LISTENING", 3600)
+    dsn = dsn_of("postgres")
+    transport = PostgresTransport(TransportConfig("async", Dsn.parse(dsn), app_name))
+    receiver = call_io(transport.receiver(f"{app_name}.async"))
+    last_queries = "SELECT query FROM pg_stat_activity WHERE query = %s"
+    try:
+        for _ in range(3):
+            waiting = start_io(receiver.receive(1, prefetch=1, wait=3600))
+            wait_until(lambda: run_sql(dsn, last_queries, [f"LISTEN {app_name}_news"]))
+            sent = make_bus(dsn=dsn).dispatch(Job())
+            assert [delivery.id for delivery in waiting.result(30)] == [sent.id]
+    finally:
+        call_io(receiver.stop())
+        call_io(transport.close())
+    wait_until(lambda: not run_sql(dsn, last_queries, [f"LISTEN {app_name}_news"]))
+
+
 def test_a_failure_transport_cannot_share_its_senders_queue():
     transports = dict.fromkeys(["async", "failed"], "redis://127.0.0.1/stream/group")
     with pytest.raises(ConfigurationError, match="share the queue 'group'"):
@@ -191,6 +217,49 @@ class TestSqlServers:
                 run_sql(dsn, end.format(session))
         bus.dispatch(Job(number=1))
         assert [run["number"] for run in project.wait_for_runs(2)] == [0, 1]
+
+    @pytest.mark.parametrize("fault", [Proxy.refuse, Proxy.swallow])
+    def test_worker_and_producer_move_on_to_the_next_host(self, project, dsn_of, kind, fault):
+        with Proxy(dsn_of(kind)) as first, Proxy(dsn_of(kind)) as second:
+            hosts = f":{first.port},127.0.0.1:{second.port}"
+            bus = project.configure(first.dsn.replace(f":{first.port}", hosts), send_timeout="20s")
+            worker = project.start_worker()
+            bus.dispatch(Job(number=0))
+            project.wait_for_runs(1)
+            wait_until(lambda: bus.stats()["async"].in_flight == 0)
+            assert second.accepted == 0
+            fault(first)
+            bus.dispatch(Job(number=1))
+            wait_until(lambda: project.runs()[-1]["number"] == 1, describe=worker.log)
+
+    def test_a_host_that_takes_no_writes_is_passed_over(self, make_bus, kind):
+        with private_server(kind) as replica, private_server(kind) as primary:
+            make_read_only = {
+                "postgres": "ALTER DATABASE postgres SET default_transaction_read_only = on",
+                "mysql": "SET GLOBAL read_only = 1",
+            }
+            run_sql(replica.url, make_read_only[kind])
+            hosts = f":{replica.port},127.0.0.1:{primary.port}"
+            bus = make_bus(dsn=replica.url.replace(f":{replica.port}", hosts))
+            bus.dispatch(Job())
+            assert run_sql(primary.url, "SELECT COUNT(*) FROM messenger_queue") == [(1,)]
+
+    def test_a_batch_keeps_its_order_and_its_awkward_text(self, make_bus, dsn_of, kind):
+        seen = []
+
+        @handler
+        def note(job: Job, context: Context):
+            seen.append((context.id, job.text))
+
+        sent = [(f"{n}'\"\\%s?{{é🐦", f"{n}'\0🐦" * n) for n in range(40)]
+        bus = make_bus(note, dsn=dsn_of(kind))
+
+        async def send_together():
+            await asyncio.gather(*(bus.adispatch(Job(text=text), id=id) for id, text in sent))
+
+        asyncio.run(send_together())
+        bus.consume(stop_when_empty=True, concurrency=1)
+        assert seen == sent
 
     def test_an_idle_worker_starts_new_and_newly_due_messages_promptly(self, project, dsn_of, kind):
         bus = project.configure(dsn_of(kind))

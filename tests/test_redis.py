@@ -1,6 +1,6 @@
 """What is particular to Redis: groups, trimming, dead consumers, Sentinel and Cluster."""
 
-import subprocess
+import asyncio
 from collections import Counter
 from contextlib import ExitStack
 
@@ -8,9 +8,13 @@ import pytest
 import redis
 import trustme
 
-from messenger import Message, MessageRejected, TransportError, handler
-from support.backends import program, redis_server
+from messenger import Bus, ConfigurationError, Message, MessageRejected, TransportError, handler
+from messenger.dsn import Dsn
+from messenger.transport import TransportConfig
+from messenger_transports.redis import RedisTransport
+from support.backends import redis_server
 from support.jobs import Job
+from support.redis_cluster import redis_cluster
 from support.servers import free_ports
 from support.waiting import wait_until
 
@@ -203,32 +207,37 @@ def test_sentinel_fails_over(project):
                 lambda: client.info("replication").get("slave0", {}).get("state") == "online"
             )
         sentinel = stack.enter_context(redis_server(sentinel_of=master.port))
-        dsn = f"redis://127.0.0.1:{sentinel.port}/1?sentinel_master=main"
+        hosts = f"127.0.0.1:{free_ports(1)[0]},127.0.0.1:{sentinel.port}"
+        dsn = f"redis://{hosts}/1?sentinel_master=main"
         survives_losing(lambda: master, project, dsn)
 
 
 def test_cluster_fails_over(project):
-    options = (
-        "--cluster-enabled",
-        "yes",
-        "--cluster-node-timeout",
-        1000,
-        "--repl-diskless-sync-delay",
-        0,
-        "--repl-ping-replica-period",
-        1,
-    )
-    with ExitStack() as stack:
-        nodes = [stack.enter_context(redis_server(*options)) for _ in range(6)]
-        clients = {node: stack.enter_context(redis.Redis(port=node.port)) for node in nodes}
-        addresses = [f"127.0.0.1:{node.port}" for node in nodes]
-        create = ["--cluster", "create", *addresses, "--cluster-replicas", "1", "--cluster-yes"]
-        subprocess.run([program("redis-cli"), *create], check=True, capture_output=True)
-        wait_until(
-            lambda: all(c.cluster("info")["cluster_state"] == "ok" for c in clients.values())
-        )
+    with redis_cluster(replicas=1, node_timeout_ms=1000) as clients:
 
         def holder_of_the_queue():
             return next(n for n, c in clients.items() if c.role()[0] == b"master" and c.dbsize())
 
-        survives_losing(holder_of_the_queue, project, f"redis://{addresses[0]}?cluster=true")
+        hosts = f"127.0.0.1:{free_ports(1)[0]},127.0.0.1:{next(iter(clients)).port}"
+        survives_losing(holder_of_the_queue, project, f"redis://{hosts}?cluster=true")
+
+
+def test_several_plain_servers_are_refused():
+    with pytest.raises(ConfigurationError, match="sentinel_master=NAME"):
+        Bus(name="shop", transports={"t": "redis://127.0.0.1:1,127.0.0.1:2"})
+
+
+def test_more_messages_than_lua_can_unpack_are_settled_at_once(make_bus, dsn, client, app_name):
+    bus = make_bus(dsn=dsn)
+    bus.dispatch_many([Placed()] * 9000)
+    transport = RedisTransport(TransportConfig("async", Dsn.parse(dsn), app_name))
+
+    async def settle():
+        receiver = await transport.receiver(f"{app_name}.async")
+        held = await receiver.receive(9000, prefetch=9000, wait=0)
+        await receiver.extend(held)
+        await receiver.ack(held[1:])
+        await transport.close()
+
+    asyncio.run(settle())
+    assert (client.xlen(f"{app_name}.async"), bus.stats()["async"].in_flight) == (1, 1)

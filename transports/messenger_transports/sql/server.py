@@ -113,7 +113,7 @@ class ServerDatabase(ABC):
     ) -> T:
         deadline = monotonic() + timeout
         try:
-            self._turns.get(timeout=timeout)
+            self._turns.get(timeout=timeout * 2 / 3)  # The rest may be needed to connect.
         except Empty:
             raise TransportUnavailable(_TOO_SLOW) from None
         try:

@@ -20,9 +20,12 @@ from messenger_transports.sql.table import QueueTable
 
 T = TypeVar("T")
 
-_POLL_INTERVAL = 0.05
-# Still needed for lapsed leases, and for rows that arrive with no announcement.
-_POLL_INTERVAL_WHILE_LISTENING = 0.1
+# A queue that was lately in use is polled most often.
+_SHORTEST_POLL = 0.01
+_LONGEST_POLL = 0.1
+_POLL_PER_IDLE_SECOND = 0.1
+# For lapsed leases, and rows that nobody announced.
+_POLL_WHILE_LISTENING = 0.2
 _CLOSE_TIMEOUT = 2.0
 # A call that is ended at its deadline may know that it wrote nothing. Let it say so.
 _GRACE = 0.25
@@ -169,6 +172,7 @@ class SqlReceiver:
         self._news = asyncio.Event()
         self._is_stopped = False
         self._is_busy = False
+        self._claimed_at = 0.0
         self._timeout = FetchTimeout()
 
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
@@ -183,20 +187,25 @@ class SqlReceiver:
                 return claimed
             if (remaining := deadline - monotonic()) <= 0:
                 break
-            is_listening = self._listen(self._queue, self._news)
-            pause = _POLL_INTERVAL_WHILE_LISTENING if is_listening else _POLL_INTERVAL
             if not is_likely:  # Or else look at once for what is due next.
-                await wait_for_event(
-                    self._news, min(pause, remaining, due_in if due_in > 0 else pause)
-                )
+                await wait_for_event(self._news, min(self._pause(due_in), remaining))
         return []
+
+    def _pause(self, due_in: float) -> float:
+        if self._listen(self._queue, self._news):
+            pause = _POLL_WHILE_LISTENING
+        else:
+            idle_for = monotonic() - self._claimed_at
+            pause = min(_SHORTEST_POLL + idle_for * _POLL_PER_IDLE_SECOND, _LONGEST_POLL)
+        return min(pause, due_in if due_in > 0 else _SHORTEST_POLL)
 
     async def _claim(self, limit: int) -> list[Delivery]:
         claim = partial(self._table.claim, self._queue, limit)
         self._is_busy = False
         with self._timeout.attempt() as timeout:
             claimed = await self._run(claim, timeout, alone=self._table.works_alone)
-        self._is_busy = len(claimed) == limit
+        if claimed:
+            self._is_busy, self._claimed_at = len(claimed) == limit, monotonic()
         return claimed
 
     async def ack(self, deliveries: Sequence[Delivery]) -> None:
