@@ -27,7 +27,7 @@ def many() -> dict[str, float]:
 
 def threads() -> dict[str, float]:
     """How a system with no bulk call overlaps its round trips."""
-    count = JOB.knob("senders", 8)
+    count = JOB.knob("senders", 32 if JOB.backend == "rabbitmq" else 8)
     with ThreadPoolExecutor(count) as pool:
         return _timed(lambda batch: list(pool.map(_send_each, [iter(batch)] * count)))
 

@@ -10,6 +10,9 @@ from benchmarks.job import Job
 from benchmarks.report import Comparison, comparison_table
 from benchmarks.trial import Trial
 
+# Of `--size`. The quickest would be through the others' count too soon to be timed.
+SHARES = {"messenger": 4, "pgqueuer": 2}
+
 
 class Row(NamedTuple):
     label: str
@@ -53,10 +56,9 @@ def _counts(cell: Cell, row: Row) -> bool:
 
 def _cells(bench: Bench, backend: str) -> Iterator[Cell]:
     for name, system in systems.on(backend).items():
-        # At our rates, the peers' count would be over too soon to time. On RabbitMQ the length of
-        # a queue bears on its speed, so there every worker gets the same.
-        share = 4 if name == "messenger" else 1 if name == "pgqueuer" else 0.5
+        share = SHARES.get(name, 0.4)
         for handler in system.handlers:
+            # On RabbitMQ the length of a queue bears on its speed, so there all get the same.
             count = bench.scaled(1 if backend == "rabbitmq" else share)
             yield Cell(f"consume-{handler}", Job(backend, count, name, handler), consume)
         for way in system.ways:

@@ -61,13 +61,15 @@ class Stopwatch:
 class Tally:
     """Ticks off the numbers below `count`, and writes a file once it has seen every one.
 
-    It times from the first to the last, which leaves out a worker's start-up.
+    It times all but the first and last tenths. From end to end, a deep prefetch would get
+    credit for the messages that it had already fetched when the clock started.
     """
 
     def __init__(self, name: str, count: int) -> None:
-        self._name, self._count, self._missing = name, count, count
+        self._name, self._count = name, count
+        self._timed_from, self._timed_to = count // 10 + 1, count - count // 10
         self._seen = bytearray(count)
-        self._repeats = 0
+        self._ticks = self._repeats = 0
         self._lock = threading.Lock()
         self.delays: list[float] = []
 
@@ -76,18 +78,21 @@ class Tally:
             if self._seen[number]:
                 self._repeats += 1
                 return
-            if self._missing == self._count:
-                JOB.file("started").touch()
-                self._stopwatch = Stopwatch()
             self._seen[number] = 1
-            self._missing -= 1
-            if not self._missing:
+            self._ticks += 1
+            if self._ticks == 1:
+                JOB.file("started").touch()
+            if self._ticks == self._timed_from:
+                self._stopwatch = Stopwatch()
+            if self._ticks == self._timed_to:
+                self._figures = self._stopwatch.figures(self._timed_to - self._timed_from)
+            if self._ticks == self._count:
                 self._report()
 
     def _report(self) -> None:
-        figures = self._stopwatch.figures(self._count - 1)
+        figures = self._figures | {"repeats": self._repeats, "delays": self.delays}
         draft = JOB.file(f"{self._name}.draft")
-        draft.write_text(json.dumps(figures | {"repeats": self._repeats, "delays": self.delays}))
+        draft.write_text(json.dumps(figures))
         draft.rename(JOB.file(self._name))
 
 

@@ -1,4 +1,4 @@
-"""RabbitMQ and Redis, against Dramatiq, Celery, Taskiq and FastStream. About 3 minutes."""
+"""RabbitMQ and Redis, against Dramatiq, Celery, Taskiq and FastStream. About 4 minutes."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Ours alone: payloads, middleware, failures, memory, fairness and start-up. About 4 minutes."""
+"""Ours alone: payloads, middleware, failures, memory, fairness and start-up. About 3.5 minutes."""
 
 import json
 import time
@@ -15,7 +15,7 @@ from benchmarks.trial import Trial, require
 
 BACKENDS = ("rabbitmq", "redis")
 # Bytes, and the share of `--size` when flat and when nested.
-PAYLOADS = {"100 B": (100, 2, 2), "10 KB": (10_000, 0.5, 0.2), "1 MB": (1_000_000, 0.02, 0.005)}
+PAYLOADS = {"100 B": (100, 1.5, 1.5), "10 KB": (10_000, 0.5, 0.2), "1 MB": (1_000_000, 0.02, 0.002)}
 JOBS, WORKERS = 48, 4
 
 
@@ -30,8 +30,8 @@ def run(bench: Bench) -> Iterator[str]:
         for shape, share in zip(("flat", "nested"), shares, strict=True):
             case = f"payload-{size.replace(' ', '').lower()}-{shape}"
             job = {"payload": payload, "nested": shape == "nested"}
-            flows[f"{size}, {shape}"] = measured(case, flow, bench.scaled(share), **job)
-    count, stack = bench.scaled(2), {"middleware": ["benchmarks.systems.messenger.pass_on"] * 5}
+            flows[f"{size}, {shape}"] = measured(case, flow, bench.scaled(share, least=5), **job)
+    count, stack = bench.scaled(1.5), {"middleware": ["benchmarks.systems.messenger.pass_on"] * 5}
     flows["Five middleware"] = measured("middleware", flow, count, settings=stack)
     flows["A tenth failing once"] = measured("failing", flow, count, handler="failing")
     steps = {"publish": "`dispatch_many`", "consume": "consume"}

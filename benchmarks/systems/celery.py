@@ -13,7 +13,7 @@ app.conf.update(
     broker_transport_options={"confirm_publish": True, "global_keyprefix": JOB.name},
     task_acks_late=True,
     task_ignore_result=True,
-    task_protocol=JOB.knob("protocol", 2),
+    task_protocol=JOB.knob("protocol", 1 if JOB.backend == "rabbitmq" else 2),
     task_default_queue=JOB.queue,
     task_queues=[
         Queue(

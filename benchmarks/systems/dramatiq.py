@@ -27,7 +27,7 @@ def handle(order: dict) -> None:
 
 def work() -> None:
     # What the variable `dramatiq_queue_prefetch` sets.
-    dramatiq.worker.QUEUE_PREFETCH = JOB.knob("prefetch", 200)
+    dramatiq.worker.QUEUE_PREFETCH = JOB.knob("prefetch", 1000)
     run_command("dramatiq", __name__, "--processes", 1, "--threads", JOB.knob("threads", 1))
 
 

@@ -23,7 +23,7 @@ def work() -> None:
         await connect()
         manager = QueueManager(_queries)
         manager.entrypoint("handle")(handle)
-        await manager.run(batch_size=JOB.knob("batch", 200))
+        await manager.run(batch_size=JOB.knob("batch", 500))
 
     uvloop.run(run())
 

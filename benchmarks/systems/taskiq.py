@@ -43,9 +43,9 @@ def work() -> None:
         "--ack-type=when_executed",
         "--log-level=WARNING",
         "--no-parse",
-        f"--max-async-tasks={JOB.knob('tasks', 100)}",
+        f"--max-async-tasks={JOB.knob('tasks', 10)}",
         f"--max-prefetch={PREFETCH}",
-        f"--max-threadpool-threads={JOB.knob('threads', 1)}",
+        f"--max-threadpool-threads={JOB.knob('threads', 4)}",
     )
 
 
