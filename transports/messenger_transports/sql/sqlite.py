@@ -71,9 +71,9 @@ class SqliteDatabase:
     has_returning = sqlite3.sqlite_version_info >= (3, 35)
 
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self._file = str(file)  # A Path is slow to look up.
         self._lock = threading.Lock()
-        self._connections: dict[Path, tuple[sqlite3.Connection, int]] = {}
+        self._connections: dict[str, tuple[sqlite3.Connection, int]] = {}
         _databases.add(self)
 
     def transact(
@@ -111,26 +111,23 @@ class SqliteDatabase:
         if sqlite3.sqlite_version_info >= _WAL_RACE_FIXED_IN:
             yield
             return
-        mutex = self._connect(self._file.with_name(f"{self._file.name}-lock"), deadline)
+        mutex = self._connect(f"{self._file}-lock", deadline)
         mutex.execute("BEGIN IMMEDIATE")
         try:
             yield
         finally:
             mutex.rollback()
 
-    def _connect(self, file: Path, deadline: float) -> sqlite3.Connection:
+    def _connect(self, file: str, deadline: float) -> sqlite3.Connection:
         patience = max(1, int((deadline - monotonic()) * 10)) * 100
-        if file in self._connections:
-            connection, previous = self._connections[file]
-            if patience != previous:
-                connection.execute(f"PRAGMA busy_timeout = {patience}")
-        else:
-            connection = self._open(file, patience / 1000)
-        self._connections[file] = connection, patience
+        connection, previous = self._connections.get(file) or (self._open(file, patience / 1000), 0)
+        if patience != previous:
+            connection.execute(f"PRAGMA busy_timeout = {patience}")
+            self._connections[file] = connection, patience
         return connection
 
-    def _open(self, file: Path, timeout: float) -> sqlite3.Connection:
-        file.parent.mkdir(parents=True, exist_ok=True)
+    def _open(self, file: str, timeout: float) -> sqlite3.Connection:
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
         connection = sqlite3.connect(file, timeout, isolation_level=None, check_same_thread=False)
         connection.text_factory = lambda text: text.decode(errors="backslashreplace")
         journal = "WAL" if file == self._file else "OFF"

@@ -56,6 +56,7 @@ class SqlStore:
         self._writes = 0
 
         insert = f"INSERT INTO {table} (name, content, expires_at) VALUES"
+        self._get = f"SELECT content FROM {table} WHERE name = ? AND {live}"
         self._put = f"{insert} (?, ?, {now} + ?) {dialect.overwrite}"
         self._add = f"{insert} (?, ?, {now} + ?) " + dialect.overwrite_expired.format(
             table=table, now=now
@@ -73,6 +74,9 @@ class SqlStore:
         )
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        if len(keys) == 1:
+            rows = self._rows(self._get, self._keys.name(keys[0]))
+            return [rows[0][0] if rows else None]
         names = [self._keys.name(key) for key in keys]
         return self._run(partial(self._read, names)) if names else []
 
