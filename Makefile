@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# The tests mostly wait, so there are more processes than cores.
+PARALLEL ?= -n 4 --dist loadgroup
 
-.PHONY: demo test test-containers lint format bench schema
+.PHONY: demo test test-containers lint format bench soak schema
 
 demo: $(INSTALLED)
 	@$(BIN)/python -m examples.shop.demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 test-containers: lint
 	@docker info >/dev/null 2>&1 || { echo "No Docker engine answers." >&2; exit 1; }
@@ -26,8 +28,10 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/python benchmarks/throughput.py
-	$(BIN)/python benchmarks/delays.py
+	$(BIN)/python -m benchmarks --chart
+
+soak: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m soak
 
 schema: $(INSTALLED)
 	$(BIN)/python -c 'import json, messenger.settings.models as m; \

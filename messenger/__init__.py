@@ -17,6 +17,7 @@ from messenger.errors import (
     RoutingError,
     TransportError,
     TransportUnavailable,
+    WorkerCrashed,
 )
 from messenger.failed import FailedMessage, ReplayReport
 from messenger.handlers.context import Context
@@ -81,6 +82,7 @@ __all__ = [
     "TransportUnavailable",
     "Unrecoverable",
     "Worker",
+    "WorkerCrashed",
     "handler",
     "provider",
 ]

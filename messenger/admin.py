@@ -5,7 +5,14 @@ from dataclasses import dataclass
 
 from messenger.errors import TransportError
 from messenger.link import Link
-from messenger.transport import CanCount, CanPurge, CanReportRisks, CanSetUp, dead_letter_queue
+from messenger.transport import (
+    CanCount,
+    CanPurge,
+    CanReportRisks,
+    CanSetUp,
+    dead_letter_queue,
+    suspect_queue,
+)
 
 
 @dataclass(frozen=True)
@@ -43,14 +50,14 @@ async def purge(links: Iterable[Link]) -> dict[str, int]:
     for link in links:
         if not isinstance(transport := link.transport, CanPurge):
             raise TransportError(f"The transport {link.name!r} cannot be purged.")
-        purged[link.name] = sum([await transport.purge(queue) for queue in link.queues])
+        purged[link.name] = sum([await transport.purge(queue) for queue in _to_run(link)])
     return purged
 
 
 async def _count(link: Link, holds_failures: bool) -> Stats:
     if not isinstance(transport := link.transport, CanCount) or not link.queues:
         return Stats(None, None, None, None)
-    work = [await transport.count(queue) for queue in link.queues]
+    work = [await transport.count(queue) for queue in _to_run(link)]
     dead = [await transport.count(dead_letter_queue(queue)) for queue in link.queues]
     return Stats(
         ready=_total(counts.ready for counts in work),
@@ -58,6 +65,10 @@ async def _count(link: Link, holds_failures: bool) -> Stats:
         in_flight=_total(counts.in_flight for counts in work),
         failed=_total(counts.ready for counts in (dead + work if holds_failures else dead)),
     )
+
+
+def _to_run(link: Link) -> list[str]:
+    return [*link.queues, *map(suspect_queue, link.queues)]
 
 
 def _total(counts: Iterable[int | None]) -> int | None:

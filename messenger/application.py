@@ -1,6 +1,5 @@
 """Wiring: from settings to the links, handlers, routing and dispatchers that they describe."""
 
-import signal
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +26,7 @@ from messenger.settings.loader import Origin
 from messenger.settings.models import DEFAULT_BUS, BusSettings, Settings, TransportSettings
 from messenger.transport import TransportConfig
 from messenger.worker.limits import Limits, WorkerOptions
-from messenger.worker.processor import Source
+from messenger.worker.processor import Source, Workshop
 from messenger.worker.worker import Worker
 
 # Symfony's names for steps that are built in here.
@@ -107,6 +106,7 @@ class Application:
                 self.code.retry_strategies[link.name],
                 self.failure_links[link.name],
                 holds_failures=link.name in self.failure_transports,
+                timeout=self.settings.transports[link.name].timeout,
             )
             for link in self.links_named(transports, with_failures=False)
             for queue in link.queues
@@ -123,8 +123,8 @@ class Application:
                 )
         buses: dict[str | None, Dispatcher] = {None: self.code.dispatchers[self.default_bus]}
         buses.update(self.code.dispatchers.items())
-        signals = self.settings.stop_worker_on_signals or [signal.SIGTERM, signal.SIGINT]
-        return Worker(sources, self.code.catalog, buses, limits, signals)
+        workshop = Workshop(self.code.catalog, buses)
+        return Worker(sources, workshop, limits, self.settings.stop_signals)
 
     def _default_bus(self) -> str:
         chosen = self.settings.default_bus

@@ -12,10 +12,10 @@ from messenger.envelope import Envelope, Status
 from messenger.errors import ConfigurationError, NoHandler
 from messenger.handlers.attempt import Attempt, Deferred
 from messenger.handlers.handler import Handler
+from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
 from messenger.handlers.signals import Release
 from messenger.loops import (
-    Offload,
     offload_for_caller,
     offload_nowhere,
     run_blocking,
@@ -28,6 +28,8 @@ from messenger.sender import Sender
 logger = logging.getLogger("messenger")
 
 AnyEnvelope = Envelope[Any]
+
+_CALLER, _NO_LOOP = Host(offload_for_caller), Host(offload_nowhere)
 
 # How an attempt finds its way through the bus's middleware, which passes only the envelope on.
 _attempt: ContextVar[tuple[Attempt, str | None]] = ContextVar("messenger.attempt")
@@ -44,7 +46,7 @@ class BusPolicy:
 class _Parent:
     """A follow-on that runs inline is part of its parent's attempt, and has its last with it."""
 
-    offload: Offload
+    host: Host
     deferred: Deferred
 
 
@@ -104,7 +106,7 @@ class Dispatcher:
             for deferred in attempt.deferred.get(handler, ()):
                 await deferred()
             error = attempt.errors[handler]
-            for sent in await handler.run_on_failure(envelope, error, self._given, attempt.offload):
+            for sent in await handler.run_on_failure(envelope, error, self._given, attempt.host):
                 await self.start(sent)
         except BaseException as error:
             if not (attempt.in_worker or isinstance(error, Exception)):
@@ -125,9 +127,9 @@ class Dispatcher:
         return found
 
     def _dispatch_without_loop(self, envelope: AnyEnvelope) -> AnyEnvelope:
-        attempt = Attempt(offload_nowhere)
+        attempt = Attempt(_NO_LOOP)
         envelope = run_without_loop(self._run_stack(self._blocking_stack, envelope, attempt))
-        attempt.offload = offload_for_caller
+        attempt.host = _CALLER
         if attempt.errors or any(success.follow_ons for success in attempt.successes.values()):
             run_blocking(self._conclude(envelope, attempt))
         return envelope
@@ -135,7 +137,7 @@ class Dispatcher:
     async def _dispatch(
         self, stack: CallNext, envelope: AnyEnvelope, parent: _Parent | None = None
     ) -> AnyEnvelope:
-        attempt = Attempt(parent.offload if parent else offload_for_caller)
+        attempt = Attempt(parent.host if parent else _CALLER)
         envelope = await self._run_stack(stack, envelope, attempt)
         if not isinstance(envelope, Envelope):
             raise ConfigurationError(
@@ -191,7 +193,7 @@ class Dispatcher:
         for handler, success in attempt.successes.items():
             if not success.follow_ons:
                 continue
-            parent = _Parent(attempt.offload, attempt.deferred.setdefault(handler, []))
+            parent = _Parent(attempt.host, attempt.deferred.setdefault(handler, []))
             try:
                 for result in await self.dispatch_all(success.follow_ons, parent):
                     if isinstance(result, Exception):

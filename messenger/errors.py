@@ -39,7 +39,15 @@ class NoHandler(MessengerError):
 
 
 class HandlerTimeout(MessengerError, TimeoutError):
-    """A handler was cancelled because it ran past its `timeout`."""
+    """A handler ran past its `timeout`."""
+
+
+class HandlerOverran(HandlerTimeout):
+    """And it is still running: it ends only with its process."""
+
+
+class WorkerCrashed(MessengerError):
+    """The worker died each time that it ran this message, with nothing else running."""
 
 
 class HandlerFailed(MessengerError):

@@ -31,6 +31,8 @@ class State(BaseModel):
     v: Literal[1]
     attempt: int = Field(default=1, ge=1)
     releases: int = Field(default=0, ge=0)
+    crashes: int = Field(default=0, ge=0)
+    """How often it has come back unsettled, besides what the broker counts."""
     since: int | None = None
     """When it first failed, in epoch milliseconds."""
     due: int | None = Field(default=None, lt=2**47)
@@ -116,7 +118,7 @@ def for_replay(headers: Headers) -> Headers:
         state = read_state(headers)
     except UndecodableMessage:
         return headers if _is_newer(headers[STATE]) else with_state(headers, FRESH)
-    return with_state(headers, state.but(attempt=1, releases=0, since=None))
+    return with_state(headers, state.but(attempt=1, releases=0, crashes=0, since=None))
 
 
 def size(headers: Headers) -> int:

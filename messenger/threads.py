@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
 from queue import SimpleQueue
@@ -22,6 +22,14 @@ def answer_of(function: Callable[[], object]) -> Answer:
         return None, error
 
 
+async def answer_of_coroutine(call: Awaitable[object]) -> Answer:
+    """Keeps `SystemExit` inside its task; let out, it would stop the whole loop."""
+    try:
+        return await call, None
+    except BaseException as error:
+        return None, error
+
+
 def unwrap(answer: Answer) -> Any:
     result, error = answer
     if error is not None:
@@ -35,7 +43,7 @@ def resolve(results: list[tuple[asyncio.Future[T], T]]) -> None:
             future.set_result(result)
 
 
-async def wait_for_event(event: asyncio.Event, seconds: float) -> None:
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -80,23 +88,29 @@ class ThreadPool:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[tuple[Callable[[], object], asyncio.Future[Answer]] | None]
         self._jobs = SimpleQueue()
-        self._answers: Mailbox[tuple[asyncio.Future[Answer], Answer]] = Mailbox(self._loop, resolve)
+        self._answers: Mailbox[tuple[asyncio.Future[Answer], Answer]] = Mailbox(
+            self._loop, self._on_answers
+        )
         self._threads = 0
         self._unanswered = 0
 
     async def run(self, function: Callable[[], T]) -> T:
+        result: T = unwrap(await self.submit(function))
+        return result
+
+    def submit(self, function: Callable[[], object]) -> asyncio.Future[Answer]:
         self._unanswered += 1
-        if self._threads < min(self._unanswered, self._size):
+        if self._threads < self._unanswered and self._threads < self._size:
             self._threads += 1
             name = f"{self._name}-{self._threads}"
             threading.Thread(target=self._work, name=name, daemon=True).start()
         future = self._loop.create_future()
         self._jobs.put((function, future))
-        try:
-            result: T = unwrap(await future)
-            return result
-        finally:
-            self._unanswered -= 1
+        return future
+
+    def _on_answers(self, answers: list[tuple[asyncio.Future[Answer], Answer]]) -> None:
+        self._unanswered -= len(answers)
+        resolve(answers)
 
     def close(self) -> None:
         for _ in range(self._threads):

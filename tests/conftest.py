@@ -6,13 +6,20 @@ import pytest
 from hypothesis import settings
 
 from messenger import Bus
-from messenger.dsn import Dsn
 from support import backends, servers
 from support.project import Project
 from support.rabbit import delete_topology
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    # Some tests log lone surrogates, which xdist cannot send between its processes.
+    report.sections = [(k, v.encode(errors="replace").decode()) for k, v in report.sections]
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -72,6 +79,15 @@ def durable_dsn(request, dsn_of):
     return dsn_of(request.param)
 
 
+@pytest.fixture(params=["sqlite", "amqp", "classic", "redis", "postgres"])
+def short_lease(request, dsn_of):
+    """Settings under which a dead worker's messages soon come back, on each way of counting."""
+    if request.param in ("amqp", "classic"):
+        kind = "classic" if request.param == "classic" else "quorum"
+        return {"dsn": dsn_of("amqp"), "options": {"queue_type": kind, "heartbeat": 2}}
+    return {"dsn": dsn_of(request.param), "options": {"lease": "1s"}}
+
+
 @pytest.fixture(params=["memory", "sqlite", "amqp", "redis"])
 def any_dsn(request, dsn_of):
     return dsn_of(request.param)
@@ -83,6 +99,7 @@ class BusMaker:
     def __init__(self, app_name):
         self._app_name = app_name
         self._buses = []
+        self.amqp_url = None
 
     def __call__(self, *handlers, dsn="in-memory://", options=None, retry=None, **settings):
         retry = retry or {"max_retries": 3, "delay": 0.01}
@@ -95,17 +112,17 @@ class BusMaker:
         self._buses.append(Bus.from_yaml(file))
         return self._buses[-1]
 
-    def close(self, amqp_url):
+    def close(self):
         declared = {}
         for bus in self._buses:
             bus.close()
             settings = bus.application.settings
             for name, transport in settings.transports.items():
-                if amqp_url and Dsn.parse(transport.dsn.get_secret_value()).scheme == "amqp":
+                if self.amqp_url and bus.application.dsns[name].scheme == "amqp":
                     key = (transport.dsn.get_secret_value(), settings.name)
                     declared.setdefault(key, []).append((name, transport.options))
         for (dsn, name), transports in declared.items():
-            delete_topology(amqp_url, dsn, name, transports)
+            delete_topology(self.amqp_url, dsn, name, transports)
 
 
 @pytest.fixture
@@ -113,8 +130,11 @@ def make_bus(app_name, dsn_of, request):  # With dsn_of, so that it is cleaned u
     maker = BusMaker(app_name)
     dsns = [name for name in ("amqp_url", "any_dsn", "durable_dsn") if name in request.fixturenames]
     urls = [url for url in map(request.getfixturevalue, dsns) if url.startswith("amqp")]
+    if "short_lease" in request.fixturenames:
+        urls += [url for url in [request.getfixturevalue("short_lease")["dsn"]] if "amqp:" in url]
+    maker.amqp_url = urls[0] if urls else None
     yield maker
-    maker.close(urls[0] if urls else None)
+    maker.close()
 
 
 @pytest.fixture

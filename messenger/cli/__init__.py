@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from messenger.cli import admin, consume, debug, dispatch, failed, init
+from messenger.cli import admin, consume, debug, dispatch, failed, init, make
 from messenger.cli.common import print_error
 from messenger.errors import MessengerError
 
@@ -26,6 +26,7 @@ app.command()(admin.stats)
 app.command()(admin.setup)
 app.command()(admin.purge)
 app.command()(debug.debug)
+app.add_typer(make.app, name="make")
 
 
 def main() -> None:

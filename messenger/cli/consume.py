@@ -3,6 +3,7 @@
 import gc
 import io
 import logging
+import signal
 import sys
 from enum import StrEnum
 from functools import partial
@@ -12,8 +13,10 @@ import typer
 
 from messenger.bus import Bus
 from messenger.cli.common import Config, Transports, parsed
+from messenger.cli.process import WorkerProcess
+from messenger.cli.supervisor import Supervisor
 from messenger.units import parse_duration, parse_size
-from messenger.worker.limits import DEFAULT_CONCURRENCY
+from messenger.worker.limits import DEFAULT_CONCURRENCY, DEFAULT_GRACE, WorkerOptions
 from messenger.worker.log import JsonFormatter, TextFormatter
 
 
@@ -27,6 +30,21 @@ def consume(
     concurrency: Annotated[
         int, typer.Option(min=1, help="Messages handled at once. 1 keeps a queue's order.")
     ] = DEFAULT_CONCURRENCY,
+    processes: Annotated[
+        int | None,
+        typer.Option(
+            "--processes", "-p", min=1, max=1000, help="Run this many, and replace any that ends."
+        ),
+    ] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Restart when the code changes, for development.")
+    ] = False,
+    grace: Annotated[
+        str,
+        typer.Option(
+            "--grace", "--grace-period", metavar="TIME", help="How long handlers get after SIGTERM."
+        ),
+    ] = f"{DEFAULT_GRACE:g}s",
     queues: Annotated[
         list[str] | None,
         typer.Option(metavar="QUEUE", help="Only these queues, in this order: a,b or repeated."),
@@ -67,22 +85,31 @@ def consume(
     With none named: all but the failure transports. SIGTERM or Ctrl-C lets running handlers
     finish; a second one exits at once.
     """
-    seconds = parsed("--time-limit", partial(parse_duration, bare_unit=1), time_limit)
-    size = parsed("--memory-limit", parse_size, memory_limit)
+    in_seconds = partial(parse_duration, bare_unit=1)
+    grace_seconds = parsed("--grace", in_seconds, grace) or 0
+    options = WorkerOptions(
+        concurrency=concurrency,
+        queues=[name.strip() for names in queues or () for name in names.split(",")],
+        limit=limit,
+        time_limit=parsed("--time-limit", in_seconds, time_limit),
+        memory_limit=parsed("--memory-limit", parse_size, memory_limit),
+        failure_limit=failure_limit,
+        stop_when_empty=stop_when_empty,
+        grace=grace_seconds,
+    )
+    process = WorkerProcess()
+    # Nothing is held yet, so a stop while the handlers are being imported is a clean one.
+    signal.signal(signal.SIGTERM, lambda *_: process.exit_at_once())
     with Bus.from_yaml(config) as bus:
-        worker = bus.worker(
-            *(transports or ()),
-            concurrency=concurrency,
-            queues=[name.strip() for names in queues or () for name in names.split(",")],
-            limit=limit,
-            time_limit=seconds,
-            memory_limit=size,
-            failure_limit=failure_limit,
-            stop_when_empty=stop_when_empty,
-        )
+        worker = bus.worker(*(transports or ()), **options)
         _configure_logging(quiet, as_json or log_format is LogFormat.JSON)
-        gc.freeze()  # What is loaded by now stays, so spare the collector from walking it.
-        worker.run()
+        if process.is_supervised or not (processes or reload):
+            gc.freeze()  # What is loaded by now stays, so spare the collector from walking it.
+            raise typer.Exit(process.run(worker))
+    supervisor = Supervisor(processes or 1, grace_seconds, bus.application.settings.stop_signals)
+    if reload:
+        supervisor.reload_on_changes(bus.application.origin.root)
+    supervisor.run()
 
 
 def _configure_logging(quiet: bool, as_json: bool) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 from messenger.envelope import Envelope, Status
 from messenger.errors import HandlerFailed
 from messenger.handlers.handler import Handler, Success
+from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
 from messenger.handlers.signals import Discard
-from messenger.loops import Offload
 from messenger.stamps import HandledStamp
-from messenger.threads import Answer, unwrap
+from messenger.threads import answer_of_coroutine, unwrap
 
 Deferred = list[Callable[[], Awaitable[None]]]
 
@@ -21,17 +21,17 @@ class Attempt:
         "deferred",
         "discarded",
         "errors",
+        "host",
         "in_worker",
-        "offload",
         "raised",
         "skip",
         "successes",
     )
 
     def __init__(
-        self, offload: Offload, *, in_worker: bool = False, skip: frozenset[str] = frozenset()
+        self, host: Host, *, in_worker: bool = False, skip: frozenset[str] = frozenset()
     ) -> None:
-        self.offload = offload
+        self.host = host
         self.in_worker = in_worker
         self.skip = skip
         self.successes: dict[Handler, Success] = {}
@@ -52,10 +52,11 @@ class Attempt:
         for handler in handlers:
             if handler.digest in self.skip or handler in self.successes:
                 continue
-            call = handler.run(envelope, given, self.offload)
+            call = handler.run(envelope, given, self.host)
             try:
                 if shares_context and handler.needs_loop:
-                    self.successes[handler] = unwrap(await asyncio.create_task(_answer(call)))
+                    answer = await asyncio.create_task(answer_of_coroutine(call))
+                    self.successes[handler] = unwrap(answer)
                 else:
                     self.successes[handler] = await call
             except Discard:
@@ -65,7 +66,8 @@ class Attempt:
 
     def note(self, handler: Handler | None, error: BaseException) -> None:
         """A worker outlives whatever a handler raises. A caller keeps its Ctrl-C and cancel."""
-        if not (self.in_worker or isinstance(error, Exception)):
+        is_ours = self.host.has_given_up and isinstance(error, asyncio.CancelledError)
+        if is_ours or not (self.in_worker or isinstance(error, Exception)):
             raise error
         self.errors[handler] = error
 
@@ -104,11 +106,3 @@ class Attempt:
             for handler, success in self.successes.items()
         )
         return envelope.with_status(Status.SKIPPED if self.was_dropped else Status.HANDLED, stamps)
-
-
-async def _answer(call: Any) -> Answer:
-    """Keeps `SystemExit` inside its task; let out, it would stop the whole loop."""
-    try:
-        return await call, None
-    except BaseException as error:
-        return None, error

@@ -27,6 +27,9 @@ class HandlerOptions:
     retry: RetryStrategy | None
     timeout: float | None
     on_failure: Callable[..., Any] | None
+    queue_on: str | None
+    size: int | None
+    wait: float | None
 
 
 @overload
@@ -42,6 +45,9 @@ def handler(
     retry: RetryStrategy | RetryService | Mapping[str, Any] | int | None = None,
     timeout: float | timedelta | None = None,
     on_failure: Callable[..., Any] | None = None,
+    queue_on: str | None = None,
+    size: int | None = None,
+    wait: float | timedelta | None = None,
 ) -> Callable[[F], F]: ...
 def handler(
     function: F | None = None,
@@ -55,6 +61,9 @@ def handler(
     retry: RetryStrategy | RetryService | Mapping[str, Any] | int | None = None,
     timeout: float | timedelta | None = None,
     on_failure: Callable[..., Any] | None = None,
+    queue_on: str | None = None,
+    size: int | None = None,
+    wait: float | timedelta | None = None,
 ) -> F | Callable[[F], F]:
     """Mark a function or method as the handler of the messages that its first parameter names.
 
@@ -64,8 +73,10 @@ def handler(
     bus: take messages from this bus only.
     middleware: middleware and context managers to run around this handler alone.
     retry: replaces the transport's strategy; a number is `max_retries`.
-    timeout: cancel an `async def` handler after this long, which fails the attempt.
+    timeout: stop it after this long, which fails the attempt. It replaces the transport's.
     on_failure: called with `(message, error)` once, after the last attempt.
+    queue_on: run later, as a message of its own on this transport, with its own retries.
+    size, wait: a handler of `list[M]` gets up to `size` (100), or what came within `wait` (0.1 s).
     """
     options = HandlerOptions(
         name=name,
@@ -76,6 +87,9 @@ def handler(
         retry=_as_strategy(retry),
         timeout=None if timeout is None else to_seconds(timeout),
         on_failure=on_failure,
+        queue_on=queue_on,
+        size=size,
+        wait=None if wait is None else to_seconds(wait),
     )
 
     def mark(target: F) -> F:

@@ -1,36 +1,39 @@
 """One handler, ready to call: its messages, its middleware and its providers worked out."""
 
-import asyncio
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from types import UnionType
 from typing import Annotated, Any
 
 from messenger.envelope import Envelope, Status
-from messenger.errors import ConfigurationError, HandlerTimeout
+from messenger.errors import ConfigurationError
 from messenger.handlers.context import Context
 from messenger.handlers.decorators import HandlerOptions
+from messenger.handlers.host import Host
 from messenger.handlers.injection import Call, Injector, Values, resolve_annotation
 from messenger.handlers.stack import split_stack
-from messenger.loops import Offload
 from messenger.message import import_path
 from messenger.pipeline import compose, name_of
 from messenger.stamps import HandledStamp
-from messenger.units import format_duration
+from messenger.threads import Answer
+
+_DEFAULT_SIZE, _DEFAULT_WAIT = 100, 0.1
+_LONGEST_LIST = 10_000
 
 
 @dataclass(slots=True)
 class Success:
     result: Any = None
-    follow_ons: list[Envelope[Any]] = field(default_factory=list)
+    follow_ons: Sequence[Envelope[Any]] = ()
 
 
 # How a call finds its way through the handler's middleware, which passes only the envelope on.
-_call: ContextVar[tuple[Values, Offload, Success]] = ContextVar("messenger.call")
+_call: ContextVar[tuple[Values, Host, Success]] = ContextVar("messenger.call")
 
 
 class Handler:
@@ -46,17 +49,21 @@ class Handler:
         self.digest = blake2b(name.encode(), digest_size=6).hexdigest()
         self.options = options
         self.retry = options.retry and options.retry.resolved()
-        self.message_classes = _message_classes(function, skip=bool(subscriber))
+        self.message_classes, self._takes_list = _message_classes(function, skip=bool(subscriber))
         middleware, managers = split_stack(options.middleware)
         self._stack = compose(middleware, self._innermost) if middleware else None
         self._call = Call(
             function, injector, positional=1, managers=managers, subscriber=subscriber
         )
-        if options.timeout is not None and not self._call.is_async:
+        if self._takes_list and self._call.needs(Context):
             raise ConfigurationError(
-                f"{name} has a timeout, but a running thread cannot be stopped. "
-                "Make it `async def`, or put timeouts on the calls that it makes"
+                f"{name} takes many messages, and a Context is about one. To dispatch, take a Bus"
             )
+        if not self._takes_list and (options.size, options.wait) != (None, None):
+            raise ConfigurationError(f"{name} has a size or a wait, so it has to take a list")
+        if options.size is not None and not 1 <= options.size <= _LONGEST_LIST:
+            raise ConfigurationError(f"the size of {name} must be from 1 to {_LONGEST_LIST:,}")
+        self._takes_context = self._call.needs(Context)
         self._on_failure: Call | None = None
         if options.on_failure:
             self._on_failure_arguments = _message_and_error(options.on_failure, injector)
@@ -77,12 +84,12 @@ class Handler:
                 return distance
         return None
 
-    async def run(self, envelope: Envelope[Any], given: Values, offload: Offload) -> Success:
+    async def run(self, envelope: Envelope[Any], given: Values, host: Host) -> Success:
         success = Success()
         if self._stack is None:
-            await self._invoke(envelope, given, offload, success)
+            await self._invoke(envelope, given, host, success)
             return success
-        token = _call.set((given, offload, success))
+        token = _call.set((given, host, success))
         try:
             returned = await self._stack(envelope)
         finally:
@@ -92,49 +99,71 @@ class Handler:
         return success
 
     async def run_on_failure(
-        self, envelope: Envelope[Any], error: BaseException, given: Values, offload: Offload
-    ) -> list[Envelope[Any]]:
+        self, envelope: Envelope[Any], error: BaseException, given: Values, host: Host
+    ) -> Sequence[Envelope[Any]]:
         """Call `on_failure`, if there is one, and give what it dispatched."""
         if self._on_failure is None:
             return []
         context = Context(envelope, f"{self.name}:on_failure")
         args = (envelope.message, error)[: self._on_failure_arguments]
-        await self._on_failure(args, {**given, Context: context}, offload)
+        await self._timed(self._on_failure, args, {**given, Context: context}, host)
         return context.close()
 
     async def _innermost(self, envelope: Envelope[Any]) -> Envelope[Any]:
-        given, offload, success = _call.get()
-        await self._invoke(envelope, given, offload, success)
+        given, host, success = _call.get()
+        await self._invoke(envelope, given, host, success)
         stamp = HandledStamp(handler=self.name, result=success.result)
         return envelope.with_status(Status.HANDLED, (stamp,))
 
     async def _invoke(
-        self, envelope: Envelope[Any], given: Values, offload: Offload, success: Success
+        self, envelope: Envelope[Any], given: Values, host: Host, success: Success
     ) -> None:
-        context = Context(envelope, self.name)
-        call = self._call((envelope.message,), {**given, Context: context}, offload)
-        try:
-            if self.options.timeout is None:
-                success.result = await call
-            else:
-                success.result = await self._within(self.options.timeout, call)
-        finally:
-            follow_ons = context.close()
-        success.follow_ons = follow_ons
+        if self._takes_list:
+            size, wait = self.options.size or _DEFAULT_SIZE, self.options.wait
+            run = partial(self._run_list, given, host)
+            await host.gather(
+                self.name, size, _DEFAULT_WAIT if wait is None else wait, envelope.message, run
+            )
+        elif self._takes_context:
+            context = Context(envelope, self.name)
+            values = {**given, Context: context}
+            try:
+                success.result = await self._timed(self._call, (envelope.message,), values, host)
+            finally:
+                follow_ons = context.close()
+            success.follow_ons = follow_ons
+        else:
+            success.result = await self._timed(self._call, (envelope.message,), {**given}, host)
 
-    async def _within(self, seconds: float, call: typing.Awaitable[Any]) -> Any:
-        try:
-            async with asyncio.timeout(seconds) as timeout:
-                return await call
-        except TimeoutError as error:
-            if not timeout.expired():
-                raise
-            raise HandlerTimeout(
-                f"{self.name} was still running after {format_duration(seconds)}"
-            ) from error.__cause__
+    async def _run_list(self, given: Values, host: Host, messages: list[Any]) -> list[Answer]:
+        errors = await self._timed(self._call, (list(messages),), {**given}, host)
+        errors = {} if errors is None else errors
+        places = range(len(messages))
+        if not isinstance(errors, Mapping) or not all(
+            place in places and isinstance(error, Exception) for place, error in errors.items()
+        ):
+            raise TypeError(
+                f"{self.name} must return None, or a dict from the position of each message that "
+                "failed to its exception."
+            )
+        return [(None, errors.get(place)) for place in places]
+
+    def _timed(
+        self, call: Call, args: tuple[Any, ...], values: Values, host: Host
+    ) -> Awaitable[Any]:
+        if (seconds := self.options.timeout or host.timeout) is None:
+            return call(args, values, host.offload)
+        if call.is_async:
+            return host.within(self.name, seconds, _awaited(call, args, values, host.offload))
+        return call(args, values, partial(host.offload_within, self.name, seconds))
 
 
-def _message_classes(function: Callable[..., Any], skip: int) -> tuple[type, ...]:
+async def _awaited(call: Call, *arguments: Any) -> Any:
+    return await call(*arguments)
+
+
+def _message_classes(function: Callable[..., Any], skip: int) -> tuple[tuple[type, ...], bool]:
+    """And whether it takes a list of them."""
     name = name_of(function)
     bare = inspect.unwrap(function)
     if inspect.isgeneratorfunction(bare) or inspect.isasyncgenfunction(bare):
@@ -145,15 +174,17 @@ def _message_classes(function: Callable[..., Any], skip: int) -> tuple[type, ...
             f"the handler {name} does not say which messages it takes. "
             "Annotate its first parameter, as in `message: SendReceipt`"
         )
-    classes = _members(resolve_annotation(function, parameters[0].annotation))
+    annotation = resolve_annotation(function, parameters[0].annotation)
+    takes_list = typing.get_origin(annotation) in (list, Sequence)
+    classes = _members(typing.get_args(annotation)[0] if takes_list else annotation)
     for member in classes:
         is_class = isinstance(member, type) and member not in (Context, Envelope)
         if not is_class or (member.__module__ == "builtins" and member is not object):
             raise ConfigurationError(
-                f"the first parameter of {name} must be a message class, a base class or a union "
-                f"of them, not {member.__name__ if isinstance(member, type) else member}"
+                f"the first parameter of {name} must be a message class, a base class, a union "
+                f"or a list of them, not {member.__name__ if isinstance(member, type) else member}"
             )
-    return classes
+    return classes, takes_list
 
 
 def _members(annotation: Any) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
     AsyncIterator,
+    Awaitable,
     Callable,
     Generator,
     Iterable,
@@ -211,11 +212,20 @@ class Call:
         self._is_bare = not steps and not managers
         self.needs_loop = self.is_async or bool(self._on_loop)
 
-    async def __call__(self, args: tuple[Any, ...], values: Values, offload: Offload) -> Any:
-        if self._is_bare and self.is_async:
-            return await self._invoke(args, values)
+    def needs(self, key: object) -> bool:
+        """True if the function or any of its providers takes this type."""
+        every = (self._needs, *(step.needs for step in (*self._on_loop, *self._on_thread)))
+        return any(key in needs.values() for needs in every)
+
+    def __call__(self, args: tuple[Any, ...], values: Values, offload: Offload) -> Awaitable[Any]:
         if not self.needs_loop:
-            return await offload(partial(copy_context().run, self._run_blocking, args, values))
+            return offload(partial(copy_context().run, self._run_blocking, args, values))
+        if self._is_bare:
+            coroutine: Awaitable[Any] = self._invoke(args, values)
+            return coroutine
+        return self._run_on_loop(args, values, offload)
+
+    async def _run_on_loop(self, args: tuple[Any, ...], values: Values, offload: Offload) -> Any:
         async with AsyncExitStack() as stack:
             for factory in self._managers if self.is_async else ():
                 stack.enter_context(factory())

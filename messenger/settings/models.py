@@ -47,6 +47,8 @@ class TransportSettings(StrictModel):
     retry_strategy: RetryStrategy = Field(default_factory=RetryStrategy)
     failure_transport: str | None = None
     """Replaces the top-level one."""
+    timeout: Annotated[Duration, Field(gt=0)] | None = None
+    """How long a handler may run, unless it has a timeout of its own."""
     serializer: _Serializer = None
     send_timeout: Annotated[Duration, Field(gt=0)] | None = None
     """Replaces the top-level one."""
@@ -150,6 +152,10 @@ class Settings(StrictModel):
     """Accepted from Symfony files."""
     reset_on_message: bool = True
     """Accepted from Symfony files. Every message starts with fresh context variables."""
+
+    @property
+    def stop_signals(self) -> list[signal.Signals]:
+        return self.stop_worker_on_signals or [signal.SIGTERM, signal.SIGINT]
 
 
 def json_schema() -> dict[str, Any]:

@@ -20,6 +20,7 @@ from messenger.loops import io_loop
 from messenger.threads import Mailbox, wait_for_event
 from messenger.transport import Delivery, Receiver
 from messenger.worker.prefetch import Prefetch
+from messenger.worker.returns import Identity, identity
 
 logger = logging.getLogger("messenger.worker")
 
@@ -27,6 +28,7 @@ _IDLE_WAIT = 1.0
 _ACK_LINGER = 0.005
 _EMPTY_CHECK_INTERVAL = 0.05
 _STOP_PATIENCE = 2.0
+_CLOSE_PATIENCE = 5.0
 
 
 class Feed:
@@ -40,12 +42,14 @@ class Feed:
         *,
         slots: int,
         limit: int | None,
-        outranks_others: bool,
+        outranks_others: bool = False,
         watch_for_empty: bool,
     ) -> None:
         self.link = link
         self.queue = queue
         self.ready: deque[Delivery] = deque()
+        self.handed_back: deque[Identity] = deque(maxlen=2048)
+        self.is_connected = False
         self.is_dry = False
         """The queue had nothing at the last look, or cannot be reached."""
         self.found_empty_at = 0.0
@@ -64,7 +68,26 @@ class Feed:
         self._has_room = asyncio.Event()
         self._stopping = asyncio.Event()
         self._closing = False
+        self._flushed = asyncio.Event()
+        self._stop: asyncio.Task[None] | None = None
+        self._is_paused = False
         self._tasks: list[asyncio.Task[None]] = []
+
+    @property
+    def is_idle(self) -> bool:
+        """It holds nothing, and has since found its queue empty or out of reach."""
+        is_empty = self.found_empty_at > self.settled_at or not self.is_connected
+        return is_empty and not self.held
+
+    def hold_at_least(self, count: int) -> None:
+        if count > self._prefetch.window:
+            self._prefetch.hold_at_least(count)
+            io_loop().call_soon_threadsafe(self._has_room.set)
+
+    def pause(self, is_paused: bool) -> None:
+        """From any thread. A paused feed holds only the messages that are running."""
+        self._is_paused = is_paused
+        io_loop().call_soon_threadsafe(self._has_room.set)
 
     def ack(self, delivery: Delivery) -> None:
         self._settled.post((delivery, True))
@@ -74,6 +97,7 @@ class Feed:
 
     async def open(self) -> None:
         self._receiver = await self.link.transport.receiver(self.queue)
+        self.is_connected = True
         self._tasks = [
             asyncio.create_task(self._report_crash(work))
             for work in (self._fetch, self._settle, self._keep_leases)
@@ -81,9 +105,19 @@ class Feed:
 
     async def stop(self) -> None:
         """Fetch no more, and hand back what has not been started."""
-        if not self._tasks:
-            return
         self._stopping.set()
+        if self._tasks:
+            self._stop = self._stop or asyncio.create_task(self._stop_once())
+            await asyncio.shield(self._stop)
+
+    async def flush(self) -> None:
+        """Wait a little for the acks so far to have gone to the broker."""
+        self._settled.drain()
+        self._flushed.clear()
+        self._has_work.set()
+        await wait_for_event(self._flushed, _STOP_PATIENCE)
+
+    async def _stop_once(self) -> None:
         self._has_room.set()
         with suppress(TransportError, TimeoutError):
             async with asyncio.timeout(_STOP_PATIENCE):
@@ -91,22 +125,27 @@ class Feed:
                 await self._tasks[0]
                 await self._take_what_has_arrived()
         self._tasks[0].cancel()
-        while self.ready:
-            self.release(self.ready.popleft())
+        self._hand_back(self._pop_all_but(0))
 
     async def close(self) -> None:
         if not self._tasks:
             return
+        self._hand_back(self._pop_all_but(0))
         self._settled.drain()
         self._closing = True
         self._has_work.set()
-        await self._tasks[1]
-        self._tasks[2].cancel()
-        with suppress(TransportError):
-            await self._receiver.close()
+        await asyncio.wait([self._tasks[1]], timeout=_CLOSE_PATIENCE)
+        for task in self._tasks:
+            task.cancel()
+        with suppress(TransportError, TimeoutError):
+            async with asyncio.timeout(_CLOSE_PATIENCE):
+                await self._receiver.close()
 
     async def _fetch(self) -> None:
         while not self._stopping.is_set():
+            if self._is_paused:
+                await self._sit_out_pause()
+                continue
             window = min(self._prefetch.window, self._limit or self._prefetch.window)
             if len(self.held) >= window:
                 self._has_room.clear()
@@ -123,6 +162,9 @@ class Feed:
                 deliveries = await self._reconnect(error)
                 started = 0
             self.held.update(deliveries)
+            if self._is_paused:
+                self._hand_back(deliveries)
+                continue
             self.ready.extend(deliveries)
             self.is_dry = not deliveries
             if deliveries:
@@ -141,13 +183,35 @@ class Feed:
         """
         if self._slots == 1 or len(self.ready) <= 2 * self._prefetch.window:
             return
+        await self._hand_back_all_but(self._prefetch.window)
+
+    async def _sit_out_pause(self) -> None:
+        await self._hand_back_all_but(0)
+        self.is_dry = True
+        while self._is_paused and not self._stopping.is_set():
+            self.found_empty_at = monotonic()
+            self._wake()
+            self._has_room.clear()
+            await wait_for_event(self._has_room, _IDLE_WAIT)
+
+    async def _hand_back_all_but(self, count: int) -> None:
+        surplus = self._pop_all_but(count)
         with suppress(TransportError):
-            await self._take_what_has_arrived()
+            arrived = await self._receiver.receive(sys.maxsize, prefetch=0, wait=0)
+            self.held.update(arrived)
+            surplus += arrived
+        self._hand_back(surplus)
+
+    def _pop_all_but(self, count: int) -> list[Delivery]:
         surplus = []
         with suppress(IndexError):  # The handlers' loop is taking from the other end.
-            while len(self.ready) > self._prefetch.window:
+            while len(self.ready) > count:
                 surplus.append(self.ready.pop())
-        self._queue_up([(delivery, False) for delivery in reversed(surplus)])
+        return surplus[::-1]
+
+    def _hand_back(self, deliveries: list[Delivery]) -> None:
+        self.handed_back.extend(map(identity, deliveries))
+        self._queue_up([(delivery, False) for delivery in deliveries])
 
     async def _take_what_has_arrived(self) -> None:
         arrived = await self._receiver.receive(sys.maxsize, prefetch=0, wait=0)
@@ -160,7 +224,7 @@ class Feed:
 
     async def _reconnect(self, error: TransportError) -> list[Delivery]:
         logger.warning("Lost %s, and will keep trying. %s", self.queue, error)
-        self.is_dry = True
+        self.is_dry, self.is_connected = True, False
         self._wake()
 
         async def receive() -> list[Delivery]:
@@ -168,6 +232,7 @@ class Feed:
 
         deliveries: list[Delivery] = await _backing_off(self._stopping)(receive)
         if not self._stopping.is_set():
+            self.is_connected = True
             logger.warning("Consuming %s again.", self.queue)
         return deliveries
 
@@ -178,6 +243,7 @@ class Feed:
     async def _settle(self) -> None:
         while self._to_settle or not self._closing:
             if not self._to_settle:
+                self._flushed.set()
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue

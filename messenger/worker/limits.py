@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from time import monotonic
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from messenger.errors import ConfigurationError
 from messenger.units import parse_size, to_seconds
@@ -13,6 +13,7 @@ from messenger.worker.feed import Feed
 from messenger.worker.outcome import Kind, Outcome
 
 DEFAULT_CONCURRENCY = 10
+DEFAULT_GRACE = 25.0
 _MOST_CONCURRENCY = 10_000
 
 # `stop_when_empty` sees its own retries through, unless they are further off than this.
@@ -34,6 +35,8 @@ class WorkerOptions(TypedDict, total=False):
     failure_limit: int | None
     """Stop after this many failed attempts."""
     stop_when_empty: bool
+    grace: float | timedelta
+    """How long running handlers get to finish, after a signal or `stop()`."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,10 @@ class Limits:
         self.deliveries = options.get("limit")
         self.when_empty = options.get("stop_when_empty", False)
         seconds, memory = options.get("time_limit"), options.get("memory_limit")
-        self.seconds = None if seconds is None else to_seconds(seconds)
+        self.grace = to_seconds(options.get("grace", DEFAULT_GRACE))
+        self.reason: str | None = None
+        """Why the worker is stopping, once it is."""
+        self._seconds = None if seconds is None else to_seconds(seconds)
         self._memory = None if memory is None else parse_size(memory)
         self._failures = options.get("failure_limit")
         if not 1 <= self.concurrency <= _MOST_CONCURRENCY:
@@ -64,17 +70,39 @@ class Limits:
         if any(count is not None and count < 1 for count in (self.deliveries, self._failures)):
             raise ConfigurationError("limit and failure_limit must be at least 1")
         self._counts: Counter[Kind] = Counter()
-        self._awaited_retries: dict[tuple[Feed, str], float] = {}
+        self._started = 0
+        self._since: float | None = None
+        self._awaited_retries: dict[tuple[Feed | None, str], float] = {}
+
+    def seconds_left(self) -> float | None:
+        self._since = self._since or monotonic()
+        return None if self._seconds is None else self._since + self._seconds - monotonic()
+
+    def spent(self) -> dict[str, Any]:
+        """For the process that replaces this one to `resume`."""
+        awaited = max(self._awaited_retries.values(), default=0)
+        return {"counts": self._counts, "since": self._since, "awaited": awaited}
+
+    def resume(self, spent: dict[str, Any]) -> None:
+        self._counts.update({Kind(kind): count for kind, count in spent["counts"].items()})
+        self._started, self._since = self._counts.total(), spent["since"]
+        self._awaited_retries[None, ""] = spent["awaited"]
+
+    def count_start(self) -> str | None:
+        self._started += 1
+        return "message limit reached" if self._started == self.deliveries else None
+
+    def await_successor(self, feed: Feed, id: str, delay: float | None) -> None:
+        if self.when_empty:
+            self._awaited_retries.pop((feed, id), None)
+            if delay and delay <= _RETRY_HORIZON:
+                self._awaited_retries[feed, id] = monotonic() + delay + _RETRY_LATENESS
 
     def count(self, outcome: Outcome, feed: Feed) -> str | None:
         """Take in an outcome, and give the reason to stop if it brings one."""
         self._counts[outcome.kind] += 1
         if self.when_empty:
-            self._awaited_retries.pop((feed, outcome.id), None)
-            if outcome.delay is not None and outcome.delay <= _RETRY_HORIZON:
-                self._awaited_retries[feed, outcome.id] = (
-                    monotonic() + outcome.delay + _RETRY_LATENESS
-                )
+            self.await_successor(feed, outcome.id, outcome.delay)
         if (
             self._failures
             and self._counts[Kind.RETRY] + self._counts[Kind.FAILED] >= self._failures
@@ -91,8 +119,8 @@ class Limits:
         last_change = max([feed.settled_at for feed in feeds] + [*self._awaited_retries.values()])
         return all(feed.found_empty_at > last_change for feed in feeds)
 
-    def summary(self, reason: str) -> Summary:
-        return Summary(reason, *(self._counts[kind] for kind in Kind))
+    def summary(self) -> Summary:
+        return Summary(self.reason or "", *(self._counts[kind] for kind in Kind))
 
 
 def _resident_bytes() -> int:

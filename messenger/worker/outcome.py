@@ -1,10 +1,13 @@
 """What became of one delivery."""
 
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from messenger.link import Link
 from messenger.transport import Packet
+
+Step = Callable[[], Awaitable[None]]
 
 
 class Kind(StrEnum):
@@ -28,3 +31,7 @@ class Outcome:
     delay: float | None = None
     successors: list[tuple[Link, Packet]] = field(default_factory=list)
     """The retries and dead letters that must be confirmed before the delivery is acknowledged."""
+    steps: list[Step] = field(default_factory=list)
+    """What else must succeed before then, in order. Each is safe to repeat."""
+    let_go: Sequence[Step] = ()
+    """What to do instead, if the delivery has to be handed back."""

@@ -13,7 +13,7 @@ _MOST_BYTES = 32 * 1024 * 1024
 
 class Prefetch:
     def __init__(self, slots: int) -> None:
-        self.window = self._slots = slots
+        self.window = self._slots = self._least = slots
         self._message_bytes = 0.0
         self._finished = 0
         self._since = monotonic()
@@ -21,6 +21,10 @@ class Prefetch:
     @property
     def is_deep(self) -> bool:
         return self.window >= max(128, 4 * self._slots)
+
+    def hold_at_least(self, count: int) -> None:
+        self._least = max(self._least, count)
+        self.window = max(self.window, count)
 
     def received(self, count: int, size: int) -> None:
         # Large messages count at once; it takes a run of small ones to forget them.
@@ -36,5 +40,5 @@ class Prefetch:
         # A broker that pushes pays for each change, so move in powers of two and shrink late.
         if wanted >= 2 * self.window or wanted < self.window / 4 or self.window > most:
             affordable = int(min(wanted, most, 8 * self.window))
-            self.window = max(self._slots, 1 << affordable.bit_length() >> 1)
+            self.window = max(self._least, 1 << affordable.bit_length() >> 1)
         self._finished, self._since = 0, monotonic()

@@ -1,31 +1,35 @@
-"""Running deliveries in a fixed number of slots, and settling each one's outcome."""
+"""A worker's life: connecting, running until something stops it, and draining."""
 
 import asyncio
 import logging
 import os
 import signal
 import threading
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import copy_context
-from time import perf_counter
+from time import monotonic
 from types import FrameType
 
 from messenger.admin import risks
-from messenger.catalog import Catalog
-from messenger.dispatcher import Dispatcher
-from messenger.loops import acall_io, new_event_loop
+from messenger.loops import acall_io, new_event_loop, start_io
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
-from messenger.transport import Delivery
+from messenger.transport import suspect_queue
 from messenger.worker.feed import Feed
+from messenger.worker.host import WorkerHost
 from messenger.worker.limits import Limits, Summary
-from messenger.worker.log import log_outcome
-from messenger.worker.outcome import Outcome
-from messenger.worker.processor import Processor, Source
+from messenger.worker.processor import Processor, Source, Workshop
+from messenger.worker.runner import Lane, Runner
+from messenger.worker.timekeeper import Timekeeper
+from messenger.worker.trials import Trials
 
 logger = logging.getLogger("messenger.worker")
 
-_RESEND_PAUSE = 1.0
+OVERRAN = "a handler ran past its timeout"
+EMPTY = "nothing left to do"
+
+_TIME_TO_CANCEL = 1.0
+_TIME_TO_RECORD = 15.0
+_TIME_TO_EXIT = 3.0
 
 
 class Worker:
@@ -34,28 +38,27 @@ class Worker:
     def __init__(
         self,
         sources: Sequence[Source],
-        catalog: Catalog,
-        buses: Mapping[str | None, Dispatcher],
+        workshop: Workshop,
         limits: Limits,
         stop_signals: Sequence[signal.Signals],
     ) -> None:
-        self._sources = sources
-        self._catalog = catalog
-        self._buses = buses
-        self._limits = limits
+        self.sources = sources
+        self.limits = limits
+        self.end_process_within: Callable[[float], None] = lambda seconds: None
+        """Set by whoever owns the process. It is called from any thread."""
+        self._workshop = workshop
         self._stop_signals = stop_signals
-        self._reason: str | None = None
         self._wakeups: Mailbox[None] | None = None
-        self._stopping = asyncio.Event()
-        self._feeds: dict[Feed, Processor] = {}
-        self._stalled: list[Feed] = []
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._free_slots = limits.concurrency
-        self._started = 0
-        self._crash: BaseException | None = None
+        self._feeds = [self._feed(source) for source in sources]
+        self._hosts: list[WorkerHost] = []
+        self._give_up_at: float | None = None
+        self.crash: BaseException | None = None
 
     def run(self) -> Summary:
-        """Block until it stops. On the main thread, SIGTERM and SIGINT stop it cleanly."""
+        """Block until it stops. On the main thread, SIGTERM and SIGINT stop it cleanly.
+
+        Raises `HandlerTimeout` if a handler is still running past its timeout. Exit then.
+        """
         with self._stopping_on_signals(), asyncio.Runner(loop_factory=new_event_loop) as runner:
             loop = runner.get_loop()
             task = loop.create_task(self.arun())
@@ -69,55 +72,118 @@ class Worker:
         """Run handlers on this loop until it stops. Cancelling it is a clean stop too."""
         if self._wakeups is not None:
             raise RuntimeError("A worker runs once. Get another from bus.worker().")
-        loop = asyncio.get_running_loop()
-        self._wakeups = Mailbox(loop, lambda _: self._on_wakeup())
-        self._context = copy_context()
-        pool = ThreadPool(self._limits.concurrency, "messenger-handler")
-        for source in self._sources:
-            feed = self._feed(source)
-            self._feeds[feed] = Processor(source, self._catalog, self._buses, pool.run)
+        self._assemble()
         try:
-            for feed in self._feeds:
-                if self._reason is None:
-                    await acall_io(feed.open())
-            for link in dict.fromkeys(source.link for source in self._sources):
-                for risk in await acall_io(risks(link)):
-                    logger.warning("%s", risk)
-            queues = ", ".join(feed.queue for feed in self._feeds)
-            logger.info("Consuming %s, %d at a time.", queues, self._limits.concurrency)
-            self._on_wakeup()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._limits.seconds):
-                    await self._stopping.wait()
-            self.stop("time limit reached")
-        finally:
+            await self._connect()
+            await wait_for_event(self._runner.stopping, self.limits.seconds_left())
+            if not self.limits.reason:
+                self.finish("time limit reached")
+        except BaseException:
             self.stop("cancelled")
+            raise
+        finally:
             await asyncio.shield(self._drain())
-            pool.close()
-        if self._crash:
-            raise self._crash
-        summary = self._limits.summary(self._reason or "")
+        if self.crash:
+            self.end_process_within(_TIME_TO_EXIT)
+            raise self.crash
+        summary = self.limits.summary()
         logger.info(
             "Stopped (%s): %d handled, %d retried, %d failed.",
             *(summary.reason, summary.handled, summary.retried, summary.failed),
         )
+        if self._timekeeper.overrun:
+            self.end_process_within(0)
+            raise self._timekeeper.overrun
+        self.end_process_within(_TIME_TO_EXIT)
         return summary
 
     def stop(self, reason: str = "asked to stop") -> None:
-        """From any thread: start nothing more, let running handlers finish, hand back the rest."""
-        self._reason = self._reason or reason
+        """From any thread: `finish`, and give up on what still runs after the grace period."""
+        if self._give_up_at is None:
+            self._give_up_at = monotonic() + self.limits.grace
+            time_to_record = _TIME_TO_RECORD if reason == OVERRAN else 0
+            self.end_process_within(self.limits.grace + time_to_record + _TIME_TO_EXIT)
+        self.finish(reason)
+
+    def finish(self, reason: str) -> None:
+        """From any thread: start nothing more, hand back the rest, let running handlers end."""
+        is_first = self.limits.reason is None
+        if is_first or self.limits.reason == OVERRAN:  # After any other, nothing takes our place.
+            self.limits.reason = reason
+        if is_first:  # Not from the handlers' loop, which one of them may be blocking.
+            for feed in self._feeds:
+                start_io(feed.stop())
         self._wake()
+
+    def _assemble(self) -> None:
+        self._runner = Runner(self.limits, self.finish, self._fail)
+        self._timekeeper = Timekeeper(lambda: self.stop(OVERRAN), self._on_blocked)
+        # An overrunning handler keeps its thread, and its `on_failure` needs another.
+        self._pool = ThreadPool(2 * self.limits.concurrency, "messenger-handler")
+        self._runner.lanes = list(map(self._lane, self.sources, self._feeds))
+        self._trials = Trials(self._runner, self._trial_lane)
+        self._chores: list[asyncio.Task[None]] = []
+        self._wakeups = Mailbox(asyncio.get_running_loop(), lambda _: self._on_wakeup())
+
+    async def _connect(self) -> None:
+        """A stop does not wait for a broker that is slow to answer."""
+
+        async def connect() -> None:
+            for feed in self._feeds:
+                await acall_io(feed.open())
+            for link in dict.fromkeys(source.link for source in self.sources):
+                for risk in await acall_io(risks(link)):
+                    logger.warning("%s", risk)
+
+        self._on_wakeup()
+        connecting = asyncio.create_task(connect())
+        connecting.add_done_callback(lambda _: self._runner.changed.set())
+        try:
+            while not (connecting.done() or self.limits.reason):
+                self._runner.changed.clear()
+                await self._runner.changed.wait()
+        finally:
+            connecting.cancel()
+        if connecting.done():
+            connecting.result()
+            queues = ", ".join(feed.queue for feed in self._feeds)
+            logger.info("Consuming %s, %d at a time.", queues, self.limits.concurrency)
+            self._start_chore(self._trials.run)
+
+    def _start_chore(self, chore: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                await chore()
+            except Exception as error:
+                self._fail(error)
+
+        self._chores.append(asyncio.create_task(run()))
 
     def _feed(self, source: Source) -> Feed:
         return Feed(
             source.link,
             source.queue,
             self._wake,
-            slots=self._limits.concurrency,
-            limit=self._limits.deliveries,
-            outranks_others=source is not self._sources[-1],
-            watch_for_empty=self._limits.when_empty,
+            slots=self.limits.concurrency,
+            limit=self.limits.deliveries,
+            outranks_others=source is not self.sources[-1],
+            watch_for_empty=self.limits.when_empty,
         )
+
+    def _lane(self, source: Source, feed: Feed, is_trial: bool = False) -> Lane:
+        host = WorkerHost(feed, self._pool, self._runner.slots, self._timekeeper, source.timeout)
+        self._hosts.append(host)
+        return Lane(feed, Processor(source, self._workshop, host, is_trial=is_trial), is_trial)
+
+    def _trial_lane(self, lane: Lane) -> Lane:
+        source = lane.processor.source
+        queue = suspect_queue(source.queue)
+        feed = Feed(source.link, queue, self._wake, slots=1, limit=1, watch_for_empty=True)
+        del self._hosts[len(self.sources) :]
+        return self._lane(source, feed, is_trial=True)
+
+    def _open_feeds(self) -> list[Feed]:
+        return [*self._feeds, *([self._runner.trial.feed] if self._runner.trial else [])]
 
     def _wake(self) -> None:
         if self._wakeups is not None:
@@ -125,95 +191,69 @@ class Worker:
                 self._wakeups.post(None)
 
     def _on_wakeup(self) -> None:
-        for feed in self._feeds:
+        runner = self._runner
+        for feed in self._open_feeds():
             if feed.crash:
                 self._fail(feed.crash)
-        self._fill_slots()
-        if self._limits.when_empty and self._limits.all_empty(list(self._feeds)):
-            self._reason = self._reason or "nothing left to do"
-        if self._reason is not None:
-            self._stopping.set()
+        runner.fill()
+        if self.limits.when_empty and not runner.holds and self.limits.all_empty(self._feeds):
+            self.limits.reason = self.limits.reason or EMPTY
+        if self.limits.reason is not None:
+            runner.slots.close()
+            runner.stopping.set()
+        runner.changed.set()
 
-    def _fill_slots(self) -> None:
-        for feed in self._feeds:
-            while feed.ready:
-                if not self._free_slots or self._reason is not None:
-                    return
-                with suppress(IndexError):  # The feed may just have handed it back.
-                    self._start(feed, feed.ready.popleft())
-            # A queue further down has its turn only when this one is known to have nothing.
-            if (not feed.is_dry or feed.ready) and feed not in self._stalled:
-                return
-
-    def _start(self, feed: Feed, delivery: Delivery) -> None:
-        if delivery.lost:
-            feed.release(delivery)
-            return
-        self._free_slots -= 1
-        self._started += 1
-        self._spawn(self._run(feed, delivery))
-        if self._started == self._limits.deliveries:
-            self.stop("message limit reached")
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work, context=self._context.copy())
-        self._tasks.add(task)
-        task.add_done_callback(self._on_task_done)
-
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._fail(error)
-
-    async def _run(self, feed: Feed, delivery: Delivery) -> None:
-        started = perf_counter()
-        outcome = await self._feeds[feed].process(delivery)
-        outcome.seconds = perf_counter() - started
-        if reason := self._limits.count(outcome, feed):
-            self.stop(reason)
-        self._free_slots += 1
-        self._fill_slots()
-        if outcome.successors:  # This waits, so do it in a task that no handler can cancel.
-            self._spawn(self._settle(feed, delivery, outcome))
-        else:
-            await self._settle(feed, delivery, outcome)
-
-    async def _settle(self, feed: Feed, delivery: Delivery, outcome: Outcome) -> None:
-        """Acknowledge only once every successor is confirmed. Until then, hold the delivery."""
-        for link, packet in outcome.successors:
-            while not delivery.lost and (error := await link.submit(packet)):
-                logger.error("Cannot record the outcome of %s yet. %s", outcome.id, error)
-                if self._reason is not None:
-                    feed.release(delivery)
-                    return
-                self._stalled.append(feed)
-                self._fill_slots()
-                await wait_for_event(self._stopping, _RESEND_PAUSE)
-                self._stalled.remove(feed)
-        feed.ack(delivery)
-        if delivery.lost:
-            logger.warning(
-                "The broker took %s back while it ran, so it will run again.", outcome.id
-            )
-        else:
-            log_outcome(outcome, feed.link.name)
+    def _on_blocked(self) -> None:
+        self.stop(OVERRAN)
+        self.end_process_within(0)
 
     def _fail(self, error: BaseException) -> None:
         """A fault of ours or of a backend's. What is unsettled comes back to the next worker."""
-        if self._crash is None:
-            self._crash = error
+        if self.crash is None:
+            self.crash = error
             self.stop("internal error")
 
     async def _drain(self) -> None:
-        self._stopping.set()
-        if self._tasks:
+        runner, overrunning = self._runner, self._timekeeper.overrunning
+        self._on_wakeup()
+        for chore in self._chores:
+            chore.cancel()
+        if runner.tasks:
             logger.info(
-                "Stopping (%s) once %d in hand have finished.", self._reason, len(self._tasks)
+                "Stopping (%s) once %d in hand have finished.",
+                self.limits.reason,
+                len(runner.tasks),
             )
-        await asyncio.gather(*(acall_io(feed.stop()) for feed in self._feeds))
-        while self._tasks:
-            await asyncio.wait(self._tasks)
-        await asyncio.gather(*(acall_io(feed.close()) for feed in self._feeds))
+        await asyncio.gather(*(acall_io(feed.stop()) for feed in self._open_feeds()))
+        if not await self._wait_for_tasks(lambda: self._give_up_at, sparing=overrunning):
+            await self._give_up([task for task in runner.tasks if task not in overrunning])
+        if overrunning:
+            self._timekeeper.fail_the_overrunning()
+            deadline = monotonic() + _TIME_TO_RECORD
+            await self._wait_for_tasks(lambda: deadline)
+        await asyncio.gather(*(acall_io(feed.close()) for feed in self._open_feeds()))
+        self._timekeeper.close()
+        self._pool.close()
+
+    async def _wait_for_tasks(
+        self, deadline: Callable[[], float | None], sparing: Container[object] = ()
+    ) -> bool:
+        while any(task not in sparing for task in self._runner.tasks):
+            if (end := deadline()) is not None and end <= monotonic():
+                return False
+            self._runner.changed.clear()
+            await wait_for_event(self._runner.changed, None if end is None else end - monotonic())
+        return True
+
+    async def _give_up(self, tasks: list[asyncio.Task[None]]) -> None:
+        logger.warning("The grace period is over, so %d will run again elsewhere.", len(tasks))
+        for host in self._hosts:
+            host.has_given_up = True
+        held = {task: self._runner.tasks[task] for task in tasks if task.cancel()}
+        await asyncio.wait(tasks, timeout=_TIME_TO_CANCEL)
+        for task, (lane, delivery) in held.items():
+            if task.cancelled() or not task.done():
+                lane.feed.release(delivery)
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import yaml
 
 from support.waiting import wait_until
@@ -88,7 +90,9 @@ class Project:
 
     def close(self):
         for worker in self._workers:
-            worker.process.kill()
+            for process in (worker.process, *worker.children()):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
             worker.process.wait()
 
 
@@ -111,6 +115,11 @@ class WorkerProcess:
     def wait_for_log(self, text, times=1):
         wait_until(lambda: self.log().count(text) >= times, describe=self.log)
         return self
+
+    def children(self):
+        if self.process.poll() is not None:
+            return []
+        return psutil.Process(self.process.pid).children()
 
     def ready(self):
         return self.wait_for_log("Consuming")
