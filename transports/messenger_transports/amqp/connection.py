@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import cycle
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-import aio_pika
+import aiormq
+from aio_pika.abc import UnderlayConnection
 from aiormq import Channel
 from aiormq import exceptions as amqp_errors
 from aiormq.abc import AbstractConnection
@@ -48,8 +49,25 @@ def reply_text(error: BaseException) -> str:
     return str(error.args[-1] if error.args else "the connection was closed").rstrip(".")
 
 
+class _Unqueued(aiormq.Connection):
+    # With the usual ten places, a batch of publishes takes turns at a lock, and each is a write.
+    FRAME_BUFFER_SIZE = 0
+
+
+class _Underlay(UnderlayConnection):
+    @classmethod
+    async def make_connection(cls, url: URL, timeout: Any = None, **kwargs: Any) -> _Unqueued:
+        connection = _Unqueued(url, **kwargs)
+        await connection.connect()
+        return connection
+
+
+async def _ignore(_: object) -> None:
+    """Whoever next uses a closed connection finds out."""
+
+
 class _Opened(NamedTuple):
-    connection: aio_pika.Connection
+    underlay: UnderlayConnection
     socket: WatchedSocket
     watching: asyncio.Task[None]
 
@@ -120,14 +138,13 @@ class Connection:
         if opened is not None:
             opened.watching.cancel()
             try:
-                await close_quietly(opened.connection.close())
+                await close_quietly(opened.underlay.close(amqp_errors.ConnectionClosed))
             finally:
                 opened.socket.abort()
 
     def _open(self) -> AbstractConnection | None:
-        if self._opened and self._opened.connection.transport:
-            connection = self._opened.connection.transport.connection
-            return connection if connection.is_opened else None
+        if self._opened and self._opened.underlay.connection.is_opened:
+            return self._opened.underlay.connection
         return None
 
     async def _connect_to_any(self, within: float) -> AbstractConnection:
@@ -154,19 +171,15 @@ class Connection:
         except OSError as error:
             raise TransportError(f"Cannot load the TLS cacert, cert or key: {error}.") from None
         socket = WatchedSocket(context)
-        connection = aio_pika.Connection(URL(self.server.url()))
-        connection.kwargs["transport_factory"] = socket
         try:
-            await connection.connect()
+            url = URL(self.server.url())
+            underlay = await _Underlay.connect(url, _ignore, transport_factory=socket)
         except BaseException:
             socket.abort()
-            await connection.close()  # Or its finalizer would, on whichever thread collects it.
             raise
-        assert connection.transport is not None
-        underlying = connection.transport.connection
-        watching = asyncio.create_task(socket.watch(underlying, self.server.connect_timeout))
-        self._opened = _Opened(connection, socket, watching)
-        return underlying
+        watching = socket.watch(underlay.connection, self.server.connect_timeout)
+        self._opened = _Opened(underlay, socket, asyncio.create_task(watching))
+        return underlay.connection
 
     def _translate(self, error: BaseException) -> TransportError:
         server, text = self.server, reply_text(error)

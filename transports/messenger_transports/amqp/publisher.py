@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import lru_cache
 from time import monotonic
 
 from aiormq import Channel
 from aiormq import exceptions as amqp_errors
+from pamqp import encode
 from pamqp.commands import Basic
 
 from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, TransportUnavailable
-from messenger.transport import Packet
+from messenger.transport import Headers, Packet
 from messenger_transports.amqp.connection import (
     BROKER_ERRORS,
     SETUP_ADVICE,
@@ -28,6 +30,28 @@ Result = TransportError | None
 
 class _NoDestination(MessageRejected):
     """Declaring again may mend this one."""
+
+
+def _properties(message_id: str, headers: Headers) -> Basic.Properties:
+    return Basic.Properties(
+        content_type=CONTENT_TYPE, delivery_mode=PERSISTENT, headers=headers, message_id=message_id
+    )
+
+
+@lru_cache(maxsize=1024)
+def _encoded_up_to_the_id(headers: tuple[tuple[str, str], ...]) -> bytes:
+    return _properties("id", dict(headers)).marshal().removesuffix(encode.short_string("id"))
+
+
+class _UsualProperties(Basic.Properties):
+    """Most messages of a type differ only in their id, which comes last, so the rest is reused."""
+
+    def __init__(self, message_id: str, headers: Headers) -> None:
+        self.message_id = message_id
+        self._start = _encoded_up_to_the_id(tuple(headers.items()))
+
+    def marshal(self) -> bytes:
+        return self._start + encode.short_string(self.message_id or "")
 
 
 def nacked(address: Address) -> MessageRejected:
@@ -118,17 +142,14 @@ class Publisher:
         while packet.id in self._unconfirmed_ids:
             await asyncio.sleep(0.001)
         self._unconfirmed_ids.add(packet.id)
+        headers = address.headers
+        is_usual = len(headers) == 1 and type(headers.get("type")) is str
         try:
             await channel.basic_publish(
                 packet.body,
                 exchange=address.exchange,
                 routing_key=address.routing_key,
-                properties=Basic.Properties(
-                    content_type=CONTENT_TYPE,
-                    delivery_mode=PERSISTENT,
-                    headers=address.headers,
-                    message_id=packet.id,
-                ),
+                properties=(_UsualProperties if is_usual else _properties)(packet.id, headers),
                 mandatory=True,
                 wait=False,
             )

@@ -19,14 +19,26 @@ T = TypeVar("T")
 
 # Silence is counted in these and not by the clock, so that a stall of our own is not taken for it.
 _TICK = 1.0
+_CHUNK = 64 * 1024
 
 
 class _Reader(asyncio.StreamReader):
     bytes_heard = 0
+    _chunk = b""
+    _offset = 0
 
     def feed_data(self, data: Any) -> None:
         self.bytes_heard += len(data)
         super().feed_data(data)
+
+    async def readexactly(self, n: int) -> bytes:
+        """aiormq makes nine small reads for each message, so they are sliced from one large one."""
+        if self._offset + n > len(self._chunk):
+            chunk = self._chunk[self._offset :] + await self.read(_CHUNK)
+            self._chunk, self._offset = chunk + await super().readexactly(max(0, n - len(chunk))), 0
+        start = self._offset
+        self._offset = end = start + n
+        return self._chunk[start:end]
 
     def at_eof(self) -> bool:
         """aiormq turns an end that it sees coming into a bare `Exception` or `StopAsyncIteration`,
