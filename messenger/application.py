@@ -146,6 +146,8 @@ class Application:
                 transport.options,
                 self.origin.root,
                 self.origin.dialect,
+                transport.serializer or settings.serializer or "json",
+                transport.default_type,
             )
             return Link(
                 name,

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, WithJson
 
 from messenger.retry import RetryStrategy
 from messenger.schema import Names, StrictModel, listed
+from messenger.settings.features import RateLimitSettings, Schedule
 from messenger.units import Duration, Size
 
 DEFAULT_BUS = "default"
@@ -49,7 +50,12 @@ class TransportSettings(StrictModel):
     """Replaces the top-level one."""
     timeout: Annotated[Duration, Field(gt=0)] | None = None
     """How long a handler may run, unless it has a timeout of its own."""
+    rate_limiter: str | None = None
+    """One of the `rate_limits`, which every message from this transport then obeys."""
     serializer: _Serializer = None
+    """Replaces the top-level one."""
+    default_type: str | None = None
+    """The wire name of messages that arrive with none."""
     send_timeout: Annotated[Duration, Field(gt=0)] | None = None
     """Replaces the top-level one."""
     max_body_size: Size | None = None
@@ -142,6 +148,21 @@ class Settings(StrictModel):
     """Needed when there are several buses."""
     failure_transport: str | None = None
     """Where to park messages, in place of a dead-letter queue beside each queue."""
+    store: SecretStr | None = None
+    """Where locks, limits, batches and the cache live. Default: the transports' one database."""
+    rate_limits: dict[str, RateLimitSettings] = Field(default={})
+    keep_batches: Duration = Field(default=7 * 86400, gt=0)
+    """How long a finished batch can still be looked up."""
+    schedule: Schedule = Field(default=[])
+    """Messages that workers send by the clock."""
+    outbox: SecretStr | None = None
+    """The application's own database, for dispatching inside its transactions."""
+    mailer: SecretStr | None = None
+    """The SMTP server that takes `SendEmail`."""
+    statistics: bool = True
+    """Whether workers report to the store, for the dashboard."""
+    tracing: bool = False
+    """Whether to make OpenTelemetry spans."""
     serializer: _Serializer = None
     send_timeout: Duration = Field(default=10, gt=0)
     """How long a dispatch may take before it raises."""
