@@ -1,4 +1,4 @@
-"""Consuming a queue's streams as one of its group's consumers, and paging through a stream."""
+"""Consuming a queue's streams as one of its group's consumers."""
 
 import asyncio
 import os
@@ -7,31 +7,19 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from secrets import token_hex
 from time import monotonic
-from typing import Any
 
 from messenger.threads import wait_for_event
 from messenger.transport import Delivery
-from messenger_transports import stored_headers
-from messenger_transports.patience import ADMIN_TIMEOUT, FetchTimeout
+from messenger_transports.patience import FetchTimeout
 from messenger_transports.redis import scripts
 from messenger_transports.redis.client import Client
+from messenger_transports.redis.entries import read_entry
 from messenger_transports.redis.options import Stream
 from messenger_transports.redis.server import MissingGroup
 
 # Nothing announces a new delayed message or a lapsed lease, so look this often.
 _LOOK_INTERVAL = 0.1
 _BLOCK_MS = 50
-
-
-def _delivery(stream: Stream, entry: Any) -> Delivery:
-    entry_id, flat, *returns = entry
-    pairs = iter(flat)
-    fields = dict(zip(pairs, pairs))  # noqa: B905 (a keyword doubles its cost)
-    message_id = fields.get(b"id", b"").decode(errors="backslashreplace")
-    # Another program's entry may have any fields. It is still handed on, to be parked.
-    body = fields[b"body"] if b"body" in fields else b" ".join(flat)
-    headers = stored_headers.load(fields.get(b"headers", b"{}"))
-    return Delivery(message_id or None, body, headers, (stream, entry_id), *returns)
 
 
 class RedisReceiver:
@@ -118,7 +106,7 @@ class RedisReceiver:
                 entries, position, due_ms = await run(
                     scripts.FETCH, stream, *arguments, timeout=timeout
                 )
-            deliveries += [_delivery(stream, entry) for entry in entries]
+            deliveries += [read_entry(stream, entry) for entry in entries]
             positions[stream.key] = position
             next_due = next_due if due_ms < 0 else min(next_due, due_ms / 1000)
         return deliveries, positions, next_due
@@ -131,30 +119,3 @@ class RedisReceiver:
                 entries = (min(times), max(times), b" ".join(held))
                 for lost in await self._client.run(scripts.SETTLE, stream, *arguments, *entries):
                     held[lost].lost = True
-
-
-class RedisCursor:
-    def __init__(self, client: Client, stream: Stream, last_id: bytes | None) -> None:
-        self._client = client
-        self._stream = stream
-        self._last_id = last_id
-        self._start = b"-"
-
-    async def read(self, limit: int) -> list[Delivery]:
-        if self._last_id is None:
-            return []
-        entries = await self._client.run(
-            scripts.PAGE, self._stream, self._start, self._last_id, limit, timeout=ADMIN_TIMEOUT
-        )
-        if entries:
-            self._start = b"(" + entries[-1][0]
-        return [_delivery(self._stream, entry) for entry in entries]
-
-    async def remove(self, deliveries: Sequence[Delivery]) -> None:
-        if deliveries:
-            await self._client.run(
-                scripts.DELETE, self._stream, *(d.receipt[1] for d in deliveries)
-            )
-
-    async def close(self) -> None:
-        """It holds nothing."""

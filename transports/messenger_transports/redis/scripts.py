@@ -6,7 +6,7 @@ line feed, the headers, a line feed, the body. A script does not roll back, so e
 removes. KEYS are always a stream and its sorted set.
 """
 
-_PRELUDE = """
+PRELUDE = """
 local stream, delayed = KEYS[1], KEYS[2]
 local function now()
     local time = redis.call('TIME')
@@ -39,7 +39,7 @@ local function lapsed(group, lease, limit)
 end
 """
 
-_TRIM = """
+TRIM = """
 -- A shared stream keeps what any group has yet to read or to acknowledge.
 local function trim()
     local low_time, low_sequence, low_id
@@ -56,7 +56,7 @@ local function trim()
 end
 """
 
-SEND = f"""{_PRELUDE}
+SEND = f"""{PRELUDE}
 -- ARGV: is shared, then the messages in one string, as each argument costs the client dearly.
 -- Each is a delay in ms, three lengths, and the id (or the member's head), headers and body.
 if ARGV[1] == '1' and next(groups()) == nil then return 0 end
@@ -77,14 +77,14 @@ end
 return 1
 """
 
-CREATE_GROUP = f"""{_PRELUDE}
+CREATE_GROUP = f"""{PRELUDE}
 if groups()[ARGV[1]] then return 1 end
 if ARGV[2] == '0' then return 0 end
 redis.call('XGROUP', 'CREATE', stream, ARGV[1], '0', 'MKSTREAM')
 return 1
 """
 
-FETCH = f"""{_PRELUDE}
+FETCH = f"""{PRELUDE}
 -- Gives the entries; and if there are none, the last id to wait behind and the ms until one is due.
 local group, consumer, lease, limit, tidy = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
 local is_full = false
@@ -124,7 +124,7 @@ local due = not is_full and redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2]
 return {{entries, groups()[group]['last-delivered-id'], due and math.max(due - now(), 0) or -1}}
 """
 
-SETTLE = f"""{_PRELUDE}{_TRIM}
+SETTLE = f"""{PRELUDE}{TRIM}
 -- Acts only on the entries that this consumer still owns, and gives the ids of the others.
 local group, consumer, action, is_shared = ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1'
 local earliest, latest, ids = ARGV[5], ARGV[6], ARGV[7]
@@ -157,45 +157,5 @@ if action == 'ack' and is_shared then trim() end
 return lost
 """
 
-COUNT = f"""{_PRELUDE}
--- Gives ready (-1 if the server cannot tell), delayed and in flight.
-local group, is_shared = groups()[ARGV[1]], ARGV[3] == '1'
-local due = redis.call('ZCOUNT', delayed, '-inf', now())
-local later = redis.call('ZCARD', delayed) - due
-if not group then return {{redis.call('XLEN', stream) + due, later, 0}} end
-local returned = #lapsed(ARGV[1], ARGV[2], 1000000)
-local unread = math.max(redis.call('XLEN', stream) - group.pending, 0)
-if is_shared then unread = group.lag end
-return {{unread and unread + returned + due or -1, later, group.pending - returned}}
-"""
-
-PURGE = f"""{_PRELUDE}{_TRIM}
--- Drops up to 1,000 waiting messages, and says how many.
-local name, is_shared = ARGV[1], ARGV[3] == '1'
-local group, ids = groups()[name], {{}}
-if is_shared and not group then return 0 end
-for _, pending in ipairs(group and lapsed(name, ARGV[2], 500) or {{}}) do
-    redis.call('XACK', stream, name, pending[1])
-    ids[#ids + 1] = pending[1]
-end
-local after = group and '(' .. group['last-delivered-id'] or '-'
-local unread = redis.call('XRANGE', stream, after, '+', 'COUNT', 500)
-for _, entry in ipairs(unread) do ids[#ids + 1] = entry[1] end
-if is_shared then -- The other groups still want these, and the delayed ones too.
-    if #unread > 0 then redis.call('XGROUP', 'SETID', stream, name, unread[#unread][1]) end
-    trim()
-    return #ids
-end
-if #ids > 0 then redis.call('XDEL', stream, unpack(ids)) end
-local count = #ids + redis.call('ZCARD', delayed)
-redis.call('UNLINK', delayed)
-return count
-"""
-
-LAST_ID = (
-    "local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1] return last and last[1]"
-)
-PAGE = "return redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[2], 'COUNT', ARGV[3])"
-DELETE = "for _, id in ipairs(ARGV) do redis.call('XDEL', KEYS[1], id) end"
 # An ACL may forbid it.
 INFO = "local info = redis.pcall('INFO') return type(info) == 'string' and info or ''"

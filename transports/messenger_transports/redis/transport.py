@@ -10,25 +10,25 @@ from math import ceil
 from secrets import token_hex
 from struct import Struct
 from time import monotonic
-from typing import Any
 
 from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, TransportUnavailable
-from messenger.transport import Counts, Packet, TransportConfig
+from messenger.transport import Packet, TransportConfig
 from messenger.units import LONGEST
 from messenger_transports import stored_headers
-from messenger_transports.patience import ADMIN_TIMEOUT, REPLY_TIMEOUT, send_timeout
+from messenger_transports.patience import REPLY_TIMEOUT, send_timeout
 from messenger_transports.redis import scripts
 from messenger_transports.redis.blocking import BlockingClient
 from messenger_transports.redis.client import Client
+from messenger_transports.redis.inspection import Inspection
 from messenger_transports.redis.options import Layout, RedisOptions, Stream
-from messenger_transports.redis.receiver import RedisCursor, RedisReceiver
+from messenger_transports.redis.receiver import RedisReceiver
 from messenger_transports.redis.server import NoReply, Server
 
 _FRAME = Struct(">dIII")
 _MOST_BLOCKING_BYTES = 2 * 1024 * 1024
 
 
-class RedisTransport:
+class RedisTransport(Inspection):
     max_delay = LONGEST
 
     def __init__(self, config: TransportConfig) -> None:
@@ -116,29 +116,9 @@ class RedisTransport:
             )
         return found
 
-    async def count(self, queue: str) -> Counts:
-        each = [await self._about(scripts.COUNT, s, queue) for s in self._layout.sources(queue)]
-        ready, delayed, in_flight = zip(*each, strict=True)
-        return Counts(None if -1 in ready else sum(ready), sum(delayed), sum(in_flight))
-
-    async def purge(self, queue: str) -> int:
-        total = 0
-        for stream in self._layout.sources(queue):
-            while purged := await self._about(scripts.PURGE, stream, queue):
-                total += purged
-        return total
-
-    async def browse(self, queue: str) -> RedisCursor:
-        stream = self._layout.own(queue)
-        return RedisCursor(self._client, stream, await self._client.run(scripts.LAST_ID, stream))
-
     async def close(self) -> None:
         self._blocking.close()
         await self._client.close()
-
-    async def _about(self, script: str, stream: Stream, queue: str) -> Any:
-        arguments = (queue, self._lease_ms, int(stream.is_shared))
-        return await self._client.run(script, stream, *arguments, timeout=ADMIN_TIMEOUT)
 
     async def _send(
         self, stream: Stream, packets: list[Packet], deadline: float

@@ -1,0 +1,105 @@
+"""Counting, purging and paging through a queue's streams."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from messenger.transport import Counts, Delivery
+from messenger_transports.patience import ADMIN_TIMEOUT
+from messenger_transports.redis.client import Client
+from messenger_transports.redis.entries import read_entry
+from messenger_transports.redis.options import Layout, Stream
+from messenger_transports.redis.scripts import PRELUDE, TRIM
+
+_COUNT = f"""{PRELUDE}
+-- Gives ready (-1 if the server cannot tell), delayed and in flight.
+local group, is_shared = groups()[ARGV[1]], ARGV[3] == '1'
+local due = redis.call('ZCOUNT', delayed, '-inf', now())
+local later = redis.call('ZCARD', delayed) - due
+if not group then return {{redis.call('XLEN', stream) + due, later, 0}} end
+local returned = #lapsed(ARGV[1], ARGV[2], 1000000)
+local unread = math.max(redis.call('XLEN', stream) - group.pending, 0)
+if is_shared then unread = group.lag end
+return {{unread and unread + returned + due or -1, later, group.pending - returned}}
+"""
+
+_PURGE = f"""{PRELUDE}{TRIM}
+-- Drops up to 1,000 waiting messages, and says how many.
+local name, is_shared = ARGV[1], ARGV[3] == '1'
+local group, ids = groups()[name], {{}}
+if is_shared and not group then return 0 end
+for _, pending in ipairs(group and lapsed(name, ARGV[2], 500) or {{}}) do
+    redis.call('XACK', stream, name, pending[1])
+    ids[#ids + 1] = pending[1]
+end
+local after = group and '(' .. group['last-delivered-id'] or '-'
+local unread = redis.call('XRANGE', stream, after, '+', 'COUNT', 500)
+for _, entry in ipairs(unread) do ids[#ids + 1] = entry[1] end
+if is_shared then -- The other groups still want these, and the delayed ones too.
+    if #unread > 0 then redis.call('XGROUP', 'SETID', stream, name, unread[#unread][1]) end
+    trim()
+    return #ids
+end
+if #ids > 0 then redis.call('XDEL', stream, unpack(ids)) end
+local count = #ids + redis.call('ZCARD', delayed)
+redis.call('UNLINK', delayed)
+return count
+"""
+
+_LAST_ID = (
+    "local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1] return last and last[1]"
+)
+_PAGE = "return redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[2], 'COUNT', ARGV[3])"
+_DELETE = "for _, id in ipairs(ARGV) do redis.call('XDEL', KEYS[1], id) end"
+
+
+class RedisCursor:
+    def __init__(self, client: Client, stream: Stream, last_id: bytes | None) -> None:
+        self._client = client
+        self._stream = stream
+        self._last_id = last_id
+        self._start = b"-"
+
+    async def read(self, limit: int) -> list[Delivery]:
+        if self._last_id is None:
+            return []
+        entries = await self._client.run(
+            _PAGE, self._stream, self._start, self._last_id, limit, timeout=ADMIN_TIMEOUT
+        )
+        if entries:
+            self._start = b"(" + entries[-1][0]
+        return [read_entry(self._stream, entry) for entry in entries]
+
+    async def remove(self, deliveries: Sequence[Delivery]) -> None:
+        if deliveries:
+            await self._client.run(_DELETE, self._stream, *(d.receipt[1] for d in deliveries))
+
+    async def close(self) -> None:
+        """It holds nothing."""
+
+
+class Inspection:
+    """The part of the transport that operators' commands use."""
+
+    _client: Client
+    _layout: Layout
+    _lease_ms: int
+
+    async def count(self, queue: str) -> Counts:
+        each = [await self._about(_COUNT, s, queue) for s in self._layout.sources(queue)]
+        ready, delayed, in_flight = zip(*each, strict=True)
+        return Counts(None if -1 in ready else sum(ready), sum(delayed), sum(in_flight))
+
+    async def purge(self, queue: str) -> int:
+        total = 0
+        for stream in self._layout.sources(queue):
+            while purged := await self._about(_PURGE, stream, queue):
+                total += purged
+        return total
+
+    async def browse(self, queue: str) -> RedisCursor:
+        stream = self._layout.own(queue)
+        return RedisCursor(self._client, stream, await self._client.run(_LAST_ID, stream))
+
+    async def _about(self, script: str, stream: Stream, queue: str) -> Any:
+        arguments = (queue, self._lease_ms, int(stream.is_shared))
+        return await self._client.run(script, stream, *arguments, timeout=ADMIN_TIMEOUT)
