@@ -7,13 +7,12 @@ from time import monotonic
 from typing import Any, Unpack
 
 from messenger.dispatcher import Dispatcher
-from messenger.envelope import Envelope, SendOptions, wrap
+from messenger.envelope import Envelope, SendOptions, Status, wrap
 from messenger.errors import (
     InvalidMessage,
     MessengerError,
-    OutcomeUnknown,
-    TransportUnavailable,
     describe,
+    is_passing,
 )
 from messenger.loops import run_blocking
 
@@ -70,7 +69,7 @@ class Bulk:
         self._chunk: dict[int, Envelope[Any]] = {}
         self._chunk_size = _FIRST_CHUNK
         self._chunk_ends = monotonic() + _CHUNK_SECONDS
-        self._read = self._unanswered = 0
+        self._read = self._unanswered = self._duplicates = 0
         self._refused: list[Refusal] = []
         self._hit_outage = False
         self._flushing = asyncio.Lock()
@@ -133,7 +132,9 @@ class Bulk:
         for (index, envelope), result in zip(chunk.items(), results, strict=True):
             if isinstance(result, Exception):
                 self._refused.append(Refusal(index, envelope.message, result))
-                self._hit_outage |= isinstance(result, TransportUnavailable | OutcomeUnknown)
+                self._hit_outage |= is_passing(result)
+            elif result.status is Status.DUPLICATE:
+                self._duplicates += 1
         chunk_bytes = self._dispatcher.sender.bytes_encoded - bytes_before
         fitting = len(chunk) * _CHUNK_BYTES // max(chunk_bytes, 1)
         self._chunk_size = max(1, min(fitting, len(chunk) * 8, _LARGEST_CHUNK))
@@ -144,7 +145,7 @@ class Bulk:
         if self._refused:
             self._refused.sort(key=lambda refusal: refusal.index)
             raise DispatchManyError(self._read - len(self._refused), self._refused, unread)
-        return self._read
+        return self._read - self._duplicates
 
     def _note_progress(self, error: BaseException) -> None:
         """The input raised, or the call was interrupted. Say how far it had got."""

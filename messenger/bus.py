@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import AsyncIterable, Iterable, Mapping
 from concurrent.futures import Future
+from datetime import timedelta
 from functools import cached_property
 from traceback import walk_stack
 from types import TracebackType
@@ -12,20 +13,25 @@ from typing import Any, Self, TypeVar, Unpack
 
 from messenger import admin
 from messenger.application import Application
+from messenger.batch_status import BatchStatus
 from messenger.bulk import Bulk
+from messenger.cache import Cache
 from messenger.dispatcher import Dispatcher
 from messenger.envelope import DispatchOptions, Envelope, SendOptions, wrap
 from messenger.errors import ConfigurationError, suggest
 from messenger.failed import FailedMessages
 from messenger.link import Link
-from messenger.loops import acall_io, call_io
+from messenger.locks import Lock
+from messenger.loops import acall_io, call_io, in_thread, run_blocking
 from messenger.message import is_message_class
 from messenger.schema import validate
 from messenger.settings.loader import Origin, find_file, load_file
 from messenger.settings.models import Settings
+from messenger.staffing import build_worker
 from messenger.stamps import Stamp
 from messenger.worker.limits import Summary, WorkerOptions
 from messenger.worker.worker import Worker
+from messenger.workflows.batches import Batches
 
 M = TypeVar("M")
 
@@ -88,7 +94,8 @@ class Bus:
         """Send the message along its route and wait for the broker to confirm it.
 
         With no route it is handled here and now. Options: `delay` or `at`, `transport`, `queue`,
-        `routing_key`, `stamps`, `id`, and `when=False` to do nothing.
+        `routing_key`, `stamps`, `id`, `unique`, `unique_for`, `correlation_id`, and
+        `when=False` to do nothing.
         """
         return self._dispatcher.dispatch(wrap(message, **options))
 
@@ -114,7 +121,7 @@ class Bus:
 
     def worker(self, *transports: str, **options: Unpack[WorkerOptions]) -> Worker:
         """A worker to `run` and `stop`. With no transports: all but the failure transports."""
-        return self.application.worker(transports, options)
+        return build_worker(self.application, transports, options)
 
     def consume(self, *transports: str, **options: Unpack[WorkerOptions]) -> Summary:
         """What `messenger consume` does, in this process."""
@@ -128,12 +135,48 @@ class Bus:
         """The parked messages, to `show`, `retry` or `remove`."""
         return FailedMessages(self.application.links, self.application.failure_transports)
 
+    @property
+    def cache(self) -> Cache:
+        self.application.storage.require("The cache")
+        return self.application.cache
+
+    def lock(
+        self,
+        name: str,
+        ttl: float | timedelta | None = None,
+        *,
+        wait: float | timedelta | None = None,
+        token: str | None = None,
+    ) -> Lock:
+        """A lock across all processes, not yet acquired.
+
+        ttl: its lifetime. With none, it lasts until it is released or this process dies.
+        wait: how long `with` waits before it raises `LockTimeout`. Default: for ever.
+        token: the `token` of a lock that another process acquired, to take it over.
+        """
+        self.application.storage.require("A lock")
+        return Lock(self.application.storage, name, ttl, wait=wait, token=token)
+
+    @property
+    def batches(self) -> Batches:
+        return self.application.batches
+
+    def find_batch(self, id: str) -> BatchStatus | None:
+        """By the id of the envelope that `dispatch` gave. None once it has been pruned."""
+        return self.batches.find(id)
+
+    async def afind_batch(self, id: str) -> BatchStatus | None:
+        return await self.batches.afind(id)
+
     def setup(self, *transports: str) -> list[str]:
         """Create the queues, exchanges and tables. Gives warnings of what would not be durable."""
-        return call_io(admin.set_up(self.application.links_named(transports)))
+        return run_blocking(self.asetup(*transports))
 
     async def asetup(self, *transports: str) -> list[str]:
-        return await acall_io(admin.set_up(self.application.links_named(transports)))
+        warnings = await acall_io(admin.set_up(self.application.links_named(transports)))
+        if not transports and (storage := self.application.storage).is_set:
+            await in_thread(storage.store.setup)
+        return warnings
 
     def stats(self, *transports: str) -> dict[str, admin.Stats]:
         app = self.application
@@ -154,10 +197,12 @@ class Bus:
         """Disconnect. Nothing is lost without it, and a later call connects again."""
         for closing in _start_closing(self.application.links.values()):
             closing.result()
+        self.application.storage.close()
 
     async def aclose(self) -> None:
         for closing in _start_closing(self.application.links.values()):
             await asyncio.wrap_future(closing)
+        await in_thread(self.application.storage.close)
 
     def __enter__(self) -> Self:
         return self

@@ -1,6 +1,6 @@
 """The time of day, which a test may move forward in place of waiting."""
 
-from time import time
+from time import monotonic, time
 
 _skipped = 0.0
 
@@ -9,8 +9,9 @@ def now() -> float:
     return time() + _skipped
 
 
-def skipped() -> float:
-    return _skipped
+def ticks() -> float:
+    """Like `now`, from no set start, and never going back."""
+    return monotonic() + _skipped
 
 
 def skip(seconds: float) -> None:

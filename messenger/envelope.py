@@ -1,6 +1,7 @@
 """The envelope: a message with its id and stamps, as middleware and callers see it."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
@@ -11,6 +12,8 @@ from typing import Any, Generic, TypedDict, TypeVar
 from messenger.errors import InvalidMessage, RoutingError
 from messenger.message import is_message_class
 from messenger.stamps import (
+    BatchStamp,
+    CauseStamp,
     DelayStamp,
     HandledStamp,
     QueueStamp,
@@ -18,6 +21,7 @@ from messenger.stamps import (
     RoutingKeyStamp,
     Stamp,
     TransportStamp,
+    UniqueStamp,
 )
 from messenger.units import to_seconds
 
@@ -37,6 +41,10 @@ class Status(StrEnum):
     """Its handlers ran in this process."""
     SKIPPED = "skipped"
     """`when=False`, a middleware or `Discard` stopped it."""
+    DUPLICATE = "duplicate"
+    """Another message holds its `unique` key, so it was not sent."""
+    AWAITING_COMMIT = "awaiting_commit"
+    """It goes once its transaction has committed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +59,18 @@ class Envelope(Generic[M_co]):
     def received(self) -> bool:
         """True in a worker, false at dispatch."""
         return self.last(ReceivedStamp) is not None
+
+    @property
+    def correlation_id(self) -> str:
+        """Shared by all that followed from one dispatch: by default, that one's id."""
+        if (cause := self.last(CauseStamp)) and cause.correlation_id:
+            return cause.correlation_id
+        return str(stamp.batch.id) if (stamp := self.last(BatchStamp)) else self.id
+
+    @property
+    def causation_id(self) -> str | None:
+        """The id of the message whose handling led to this one."""
+        return cause.causation_id if (cause := self.last(CauseStamp)) else None
 
     @property
     def result(self) -> Any:
@@ -82,15 +102,28 @@ class Envelope(Generic[M_co]):
         return Envelope(self.message, self.id, self.stamps + stamps, status, self.attempt)
 
 
-class SendOptions(TypedDict, total=False):
+being_handled: ContextVar[Envelope[Any] | None] = ContextVar("messenger.handled", default=None)
+
+
+class RouteOptions(TypedDict, total=False):
     """Where and when a message goes."""
 
     delay: float | timedelta | None
-    at: datetime | None
     transport: str | Iterable[str] | None
     queue: str | None
     routing_key: str | None
     stamps: Iterable[Stamp]
+    unique: str | int | None
+    unique_for: float | timedelta | None
+
+
+class StepOptions(RouteOptions, total=False):
+    when: bool
+
+
+class SendOptions(RouteOptions, total=False):
+    at: datetime | None
+    correlation_id: str | None
 
 
 class DispatchOptions(SendOptions, total=False):
@@ -114,6 +147,9 @@ def wrap(
     stamps: Iterable[Stamp] = (),
     when: bool = True,
     id: str | None = None,
+    unique: str | int | None = None,
+    unique_for: float | timedelta | None = None,
+    correlation_id: str | None = None,
 ) -> Envelope[M]:
     """Put a message in an envelope, with the options of `dispatch` as its stamps."""
     if not is_message_class(type(message)):
@@ -122,11 +158,13 @@ def wrap(
         raise InvalidMessage(f"{what} is not a message. Dispatch {hint}.")
     if type(message) is Envelope:
         raise InvalidMessage("Dispatch envelope.message, with stamps= and id= if you need them.")
-    if id is not None and not (
-        isinstance(id, str) and id.isprintable() and 0 < len(id.encode()) <= MAX_ID_BYTES
-    ):
-        raise InvalidMessage(f"A message id is printable text of 1 to {MAX_ID_BYTES} bytes.")
+    if id is not None:
+        _check_id(id)
     all_stamps = _checked(stamps) if stamps else ()
+    if (parent := being_handled.get()) or correlation_id is not None:
+        all_stamps = _with_cause(all_stamps, parent, correlation_id)
+    if unique is not None or unique_for is not None:
+        all_stamps += _uniqueness(unique, unique_for)
     if (delay is not None or at is not None) and (seconds := _seconds_to_wait(delay, at)):
         all_stamps += (DelayStamp(seconds=seconds),)
     if transport is not None:
@@ -137,6 +175,34 @@ def wrap(
     if routing_key is not None:
         all_stamps += (RoutingKeyStamp(key=routing_key),)
     return Envelope(message, id or new_id(), all_stamps, Status.PENDING if when else Status.SKIPPED)
+
+
+def _check_id(id: object) -> None:
+    if not (isinstance(id, str) and id.isprintable() and 0 < len(id.encode()) <= MAX_ID_BYTES):
+        raise InvalidMessage(f"A message id is printable text of 1 to {MAX_ID_BYTES} bytes.")
+
+
+def _with_cause(
+    stamps: tuple[Stamp, ...], parent: Envelope[Any] | None, correlation_id: str | None
+) -> tuple[Stamp, ...]:
+    causation_id = parent.id if parent else None
+    if correlation_id is not None:
+        _check_id(correlation_id)
+        return (*stamps, CauseStamp(correlation_id=correlation_id, causation_id=causation_id))
+    assert parent is not None
+    return (CauseStamp(correlation_id=parent.correlation_id, causation_id=causation_id), *stamps)
+
+
+def _uniqueness(key: object, duration: float | timedelta | None) -> tuple[Stamp, ...]:
+    if key is False:
+        return ()
+    if not isinstance(key, str | int):
+        raise InvalidMessage("unique= takes a key, as text or a number, or True to use the fields.")
+    try:
+        seconds = None if duration is None else max(to_seconds(duration), 0.001)
+    except ValueError as error:
+        raise InvalidMessage(f"unique_for= cannot be used: {error}.") from None
+    return (UniqueStamp(key=None if key is True else ascii(str(key)), seconds=seconds),)
 
 
 def _seconds_to_wait(delay: float | timedelta | None, at: datetime | None) -> float:

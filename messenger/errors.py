@@ -95,6 +95,26 @@ class StoreUnavailable(StoreError):
     """The store cannot be reached just now. A write may or may not have happened."""
 
 
+class LockTimeout(MessengerError, TimeoutError):
+    """A lock was still taken when the wait for it ended."""
+
+
+class BatchError(MessengerError):
+    """There is no such batch, or it can take no more members."""
+
+
+def is_passing(error: BaseException) -> bool:
+    """True for an outage, which is waited out, as against a refusal."""
+    return isinstance(error, TransportUnavailable | OutcomeUnknown | StoreError)
+
+
+def require(kind: str, name: str, known: Mapping[str, object], asker: str | None = None) -> str:
+    if name not in known:
+        who = f", which {asker} asks for" if asker else ""
+        raise ConfigurationError(f"there is no {kind} {name!r}{who}. {suggest(name, known)}")
+    return name
+
+
 def describe(error: BaseException) -> str:
     """The error's class and text, even where its own `__str__` is broken."""
     try:

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import TypedDict, Unpack
 
 from messenger import headers as wire
-from messenger.errors import RoutingError, TransportError, suggest
+from messenger.errors import RoutingError, TransportError, UndecodableMessage, suggest
 from messenger.link import Link
 from messenger.loops import acall_io, call_io
 from messenger.transport import CanBrowse, Cursor, Delivery, Packet, dead_letter_queue
@@ -31,6 +31,8 @@ class FailedMessage:
     handlers: tuple[str, ...]
     traceback: str = field(repr=False)
     body: bytes = field(repr=False)
+    batch: str | None = None
+    """The id of the batch that it is a member of."""
 
 
 class Selection(TypedDict, total=False):
@@ -39,6 +41,7 @@ class Selection(TypedDict, total=False):
     since: datetime | None
     transport: str | None
     """Where they failed, or the failure transport that holds them."""
+    batch: str | None
 
 
 @dataclass(frozen=True)
@@ -207,14 +210,24 @@ def _describe(delivery: Delivery, place: _Place) -> FailedMessage:
         handlers=failure.handlers if failure else (),
         traceback=failure.traceback if failure else "",
         body=delivery.body,
+        batch=_batch_of(delivery),
     )
+
+
+def _batch_of(delivery: Delivery) -> str | None:
+    try:
+        state = wire.read_state(delivery.headers)
+    except UndecodableMessage:
+        return None
+    return state.batch if state.member else None
 
 
 def _matches(message: FailedMessage, place: _Place, ids: set[str], selection: Selection) -> bool:
     name, since = selection.get("type"), selection.get("since")
     return (
         (not ids or message.id in ids)
-        and (name is None or f".{message.type}".endswith(f".{name}"))
+        and (name is None or f".{message.type}".endswith((f".{name}", f"\\{name}")))
         and (since is None or (message.failed_at is not None and message.failed_at >= since))
         and selection.get("transport") in (None, message.transport, place.link.name)
+        and selection.get("batch") in (None, message.batch)
     )

@@ -15,6 +15,9 @@ from messenger.transport import Headers
 TYPE = "type"
 STATE = "x-messenger"
 FAILURE = "x-messenger-failure"
+CORRELATION = "x-correlation-id"
+CAUSATION = "x-causation-id"
+OURS = (TYPE, STATE, FAILURE)
 
 MAX_BYTES = 8 * 1024
 # Kept free at dispatch, so that there is always room to say why a message failed.
@@ -41,6 +44,17 @@ class State(BaseModel):
     """Digests of the handlers that this copy is not for."""
     bus: str | None = None
     stamps: tuple[tuple[str, dict[str, Any]], ...] = ()
+    turns: dict[str, float] | None = None
+    """When its turn is, by the digest of each rate limit for which it waits."""
+    unique: str | None = Field(default=None, max_length=64)
+    """The key that it holds in the store."""
+    chain: int | None = Field(default=None, ge=0)
+    """The length of its own JSON, after which the body holds the rest. 0 if there is no rest."""
+    caught: bool = False
+    """Its chain's `catch` has been sent for it."""
+    batch: str | None = Field(default=None, max_length=255)
+    member: str | None = Field(default=None, pattern="^[0-9a-f]{8}$")
+    """Its place in the batch. A callback has none."""
 
     def but(self, **changes: object) -> "State":
         return self.model_copy(update=changes)

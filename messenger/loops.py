@@ -10,12 +10,14 @@ import os
 import selectors
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
 from messenger.threads import Answer, answer_of, resolve, unwrap
 
@@ -156,8 +158,41 @@ async def offload_for_caller(function: Callable[[], Any]) -> Any:
     return unwrap(await asyncio.to_thread(answer_of, function))
 
 
-async def offload_nowhere(function: Callable[[], Any]) -> Any:
-    return function()
+async def offload_nowhere(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+async def on_caller(function: Callable[[], T]) -> T:
+    """On the caller's thread and, for a blocking caller, with no loop running there."""
+    loop = _running_loop()
+    result: T = (
+        await loop.run_on_caller(function) if isinstance(loop, _BorrowedLoop) else function()
+    )
+    return result
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """For our own blocking I/O. A blocking caller does it itself."""
+    loop = asyncio.get_running_loop()
+    if isinstance(loop, _BorrowedLoop):
+        return function(*arguments)
+    return await loop.run_in_executor(_executor(), function, *arguments)
+
+
+@cache
+def _executor() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(32, "messenger-store")
+
+
+class Pace(NamedTuple):
+    """Lets one coroutine serve asyncio callers and, through `run_without_loop`, blocking ones."""
+
+    call: Callable[..., Awaitable[Any]]
+    sleep: Callable[[float], Awaitable[None]]
+
+
+ASYNCIO = Pace(in_thread, asyncio.sleep)
+BLOCKING = Pace(offload_nowhere, lambda seconds: offload_nowhere(time.sleep, seconds))
 
 
 def _running_loop() -> asyncio.AbstractEventLoop | None:
@@ -175,6 +210,7 @@ def _after_fork() -> None:
     global _io_loop, _io_loop_lock
     inherited.extend([_io_loop, *_idle_loops])
     _idle_loops.clear()
+    _executor.cache_clear()
     _io_loop, _io_loop_lock = None, threading.Lock()
 
 

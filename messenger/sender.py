@@ -10,11 +10,21 @@ from messenger import headers as wire
 from messenger.codec import encode
 from messenger.envelope import Envelope, Status
 from messenger.errors import RoutingError, suggest
+from messenger.events import LifecycleEvent
 from messenger.link import Link, SendResult
 from messenger.message import wire_name
+from messenger.plans import Send
 from messenger.routing import Routing
-from messenger.stamps import DelayStamp, QueueStamp, RoutingKeyStamp, TransportStamp
-from messenger.transport import Packet
+from messenger.stamps import (
+    CauseStamp,
+    DelayStamp,
+    QueueStamp,
+    RoutingKeyStamp,
+    TransportStamp,
+    UniqueStamp,
+)
+from messenger.transport import Headers, Packet
+from messenger.unique import unique_for
 
 AnyEnvelope = Envelope[Any]
 
@@ -59,6 +69,8 @@ class Sender:
             route = self._route_to(chosen.names)
         elif message_class in self._routes:
             route = self._routes[message_class]
+        elif issubclass(message_class, LifecycleEvent):
+            route = Route()
         else:
             names = self._routing.transports_for(message_class)
             if not names and not self._allow_no_senders:
@@ -85,9 +97,8 @@ class Sender:
 
     def _check_inline(self, envelope: AnyEnvelope, route: Route) -> None:
         if route.sync_transport:
-            encode(
-                envelope, self._name_on_wire
-            )  # It stands in for a queue, so refuse as one would.
+            # It stands in for a queue, so refuse as one would.
+            encode(envelope, self._name_on_wire)
         if not envelope.stamps:
             return
         if (delay := envelope.last(DelayStamp)) and delay.seconds:
@@ -108,9 +119,11 @@ class Sender:
             return False
 
     def _packet(self, envelope: AnyEnvelope, route: Route) -> Packet:
-        packet = Packet(envelope.id, *encode(envelope, self._name_on_wire))
-        packet.spare_bytes, packet.subject = _GROWTH, packet.headers[wire.TYPE]
+        packet = new_packet(envelope.id, *encode(envelope, self._name_on_wire))
         if envelope.stamps:
+            if cause := envelope.last(CauseStamp):
+                ids = {wire.CORRELATION: cause.correlation_id, wire.CAUSATION: cause.causation_id}
+                packet.headers |= {name: id for name, id in ids.items() if id}
             if delay := envelope.last(DelayStamp):
                 packet.delay = delay.seconds
             if queue := envelope.last(QueueStamp):
@@ -121,6 +134,24 @@ class Sender:
             link.check(packet)
         self.bytes_encoded += len(packet.body)
         return packet
+
+    def plan(self, envelope: AnyEnvelope, route: Route) -> Send:
+        """Checked as a send would be, and ready to be sent later."""
+        packet = self._packet(envelope, route)
+        names = [link.name for link in route.links]
+        send = Send(
+            packet.id,
+            packet.body,
+            packet.headers,
+            (*names, route.sync_transport) if route.sync_transport else tuple(names),
+            packet.queue,
+            packet.routing_key,
+            packet.delay,
+            message=envelope.message,
+        )
+        if envelope.stamps and (stamp := envelope.last(UniqueStamp)):
+            send.unique = unique_for(stamp, packet.subject, packet.delay, packet.body)
+        return send
 
     def send_blocking(self, envelope: AnyEnvelope, route: Route) -> AnyEnvelope:
         packet = self._packet(envelope, route)
@@ -138,11 +169,19 @@ async def _confirmed(
 
 
 def _sent(envelope: AnyEnvelope, route: Route, results: list[SendResult]) -> AnyEnvelope:
+    raise_unsent(envelope.id, route.links, results)
+    return envelope.with_status(Status.SENT, tuple([link.sent_stamp for link in route.links]))
+
+
+def new_packet(id: str, body: bytes, headers: Headers) -> Packet:
+    return Packet(id, body, headers, spare_bytes=_GROWTH, subject=headers[wire.TYPE])
+
+
+def raise_unsent(id: str, links: Sequence[Link], results: list[SendResult]) -> None:
     for error in results:
         if error is not None:
             # One outage gives a whole batch the same error, and each caller needs its own.
             error = copy(error)
-            if sent := [link.name for link, e in zip(route.links, results, strict=True) if not e]:
-                error.add_note(f"It was sent to {', '.join(sent)}, with id={envelope.id!r}.")
+            if sent := [link.name for link, e in zip(links, results, strict=True) if not e]:
+                error.add_note(f"It was sent to {', '.join(sent)}, with id={id!r}.")
             raise error
-    return envelope.with_status(Status.SENT, tuple([link.sent_stamp for link in route.links]))

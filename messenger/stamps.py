@@ -1,9 +1,10 @@
 """Stamps: typed facts about a message that ride on its envelope."""
 
-from typing import Any, ClassVar
+from datetime import datetime
+from typing import Annotated, Any, ClassVar
 from weakref import WeakValueDictionary
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from messenger.message import LOSSLESS_JSON, import_path
 from messenger.units import Duration
@@ -56,7 +57,7 @@ class RoutingKeyStamp(LocalStamp):
 
 
 class HeadersStamp(LocalStamp):
-    """Plain headers to send, for a headers exchange or a reader in another language."""
+    """Plain headers: those to send, and in a worker those that came."""
 
     headers: dict[str, str | int | bool]
 
@@ -79,6 +80,74 @@ class HandledStamp(LocalStamp):
 
     handler: str
     result: Any
+
+
+class CauseStamp(LocalStamp):
+    """Where the message comes from. It travels as two plain headers."""
+
+    correlation_id: str | None = None
+    causation_id: str | None = None
+
+
+class DetourStamp(LocalStamp):
+    """The message does not go straight to its transports."""
+
+
+class UniqueStamp(DetourStamp):
+    """Refuse the message while another of its type with this key is queued or running."""
+
+    key: str | None
+    """None: its body is the key."""
+    seconds: float | None = None
+
+
+class HoldStamp(DetourStamp):
+    """This `plans.Holder` takes the message in place of its transports."""
+
+    holder: Any
+
+
+class TurnsStamp(LocalStamp):
+    """When its turn is, under each rate limit for which it has waited."""
+
+    turns: dict[str, float]
+
+
+class ChainStamp(LocalStamp):
+    """It is a step of a chain."""
+
+
+class BatchStamp(LocalStamp):
+    """It is this member of this `BatchStatus`, or else one of its callbacks."""
+
+    batch: Any
+    member: int | None
+
+
+class ListenerStamp(Stamp, name="messenger.listener"):
+    """This copy of the message is for one queued handler."""
+
+    handler: str
+
+
+class ScheduledStamp(Stamp, name="messenger.scheduled"):
+    """This schedule sent the message for this tick."""
+
+    schedule: str
+    at: datetime
+
+
+def _cut(text: str) -> str:
+    return text.encode(errors="backslashreplace")[:600].decode(errors="ignore")
+
+
+class Failure(Stamp, name="messenger.failure"):
+    """What failed for good in a chain or a batch, and why."""
+
+    id: str
+    type: Annotated[str, AfterValidator(_cut)]
+    error: Annotated[str, AfterValidator(_cut)]
+    attempts: int = 1
 
 
 class UnknownStamp(Stamp):

@@ -88,6 +88,8 @@ class Delivery:
     """Set by the backend on learning that the broker has taken it back."""
     rejection: tuple[str, datetime] | None = None
     """Why and when, if it was the broker that put it in a dead-letter queue."""
+    problem: str | None = None
+    """Why it has to be parked unread, if a serializer has found a reason."""
 
 
 @dataclass(frozen=True)

@@ -478,7 +478,6 @@ def yields(message: Ping):
         (unprovided, {}, "nothing provides the parameter `session`"),
         (unresolved, {}, "cannot read the annotation 'Missing'"),
         (yields, {}, "yields"),
-        (blocking, {"timeout": 1}, "a running thread cannot be stopped"),
         (blocking, {"bus": "defualt"}, "Did you mean 'default'"),
         (blocking, {"middleware": [lambda envelope, call_next: None]}, "async def middleware"),
         (blocking, {"name": "test_handlers.double"}, "two handlers are called"),

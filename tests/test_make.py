@@ -19,7 +19,6 @@ handlers: [{handlers}]
 transports:
   jobs: ${{NOT_SET_ANYWHERE}}
 """
-needs_events = pytest.mark.skipif(not hasattr(messenger, "Event"), reason="There is no Event yet.")
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +92,6 @@ def test_the_stubs_pass_their_tests_and_the_linters():
     check_project(tests=6)
 
 
-@needs_events
 @pytest.mark.timeout(300)
 def test_listeners_pass_their_tests_and_the_linters():
     lay_out()

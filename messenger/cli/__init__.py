@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from messenger.cli import admin, consume, debug, dispatch, failed, init, make
+from messenger.cli import admin, batch, consume, debug, dispatch, failed, init, make, stats
 from messenger.cli.common import print_error
 from messenger.errors import MessengerError
 
@@ -22,7 +22,8 @@ app.command()(init.init)
 app.command()(consume.consume)
 app.command()(dispatch.dispatch)
 app.add_typer(failed.app, name="failed")
-app.command()(admin.stats)
+app.add_typer(batch.app, name="batch")
+app.command()(stats.stats)
 app.command()(admin.setup)
 app.command()(admin.purge)
 app.command()(debug.debug)

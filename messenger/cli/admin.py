@@ -1,6 +1,5 @@
-"""`messenger stats | setup | purge`."""
+"""`messenger setup | purge`."""
 
-from dataclasses import asdict, astuple
 from typing import Annotated
 
 import typer
@@ -15,27 +14,9 @@ from messenger.cli.common import (
     counted,
     print_json,
     print_note,
-    print_table,
 )
 from messenger.errors import MessengerError
-from messenger.link import Link
 from messenger.transport import CanPrintSql
-
-
-def stats(transports: Transports = None, as_json: AsJson = False, config: Config = None) -> None:
-    """Count each transport's messages. A dash is what its broker cannot tell."""
-    with Bus.from_yaml(config) as bus:
-        found = bus.stats(*(transports or ()))
-    if as_json:
-        print_json({name: asdict(counts) for name, counts in found.items()})
-        return
-    print_table(
-        ("TRANSPORT", "READY", "DELAYED", "IN FLIGHT", "FAILED"),
-        (
-            (name, *("-" if count is None else f"{count:,}" for count in astuple(counts)))
-            for name, counts in found.items()
-        ),
-    )
 
 
 def setup(
@@ -48,17 +29,22 @@ def setup(
     """Create the queues, exchanges and tables. Safe to repeat."""
     with Bus.from_yaml(config) as bus:
         links = bus.application.links_named(transports or ())
+        storage = bus.application.storage
+        store = storage.store if storage.is_set and not transports else None
         if sql:
-            _print_sql(links)
+            _print_sql([*(link.transport for link in links), store])
             return
         for link in links:
             for warning in bus.setup(link.name):
                 print_note(f"Warning: {warning}")
             print(f"Set up {link.name} on {bus.application.dsns[link.name]}")
+        if store:
+            store.setup()
+            print("Set up the store")
 
 
-def _print_sql(links: list[Link]) -> None:
-    printers = [link.transport for link in links if isinstance(link.transport, CanPrintSql)]
+def _print_sql(targets: list[object]) -> None:
+    printers = [target for target in targets if isinstance(target, CanPrintSql)]
     if not printers:
         raise MessengerError("None of these transports is a SQL database.")
     for statement in dict.fromkeys(each for printer in printers for each in printer.setup_sql()):

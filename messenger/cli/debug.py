@@ -18,7 +18,7 @@ def debug(
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
-    """Explain the transports, routes, handlers and middleware."""
+    """Explain the transports, routes, handlers, middleware and schedules."""
     application = Bus.from_yaml(config, bus=bus_name).application
     code = application.code
     buses = [code.dispatchers[name] for name in ([bus_name] if bus_name else application.buses)]
@@ -32,6 +32,15 @@ def debug(
             for bus in buses
         },
         "messages": {wire_name(c): _message(application, buses, c) for c in code.catalog.classes},
+        "schedules": {
+            schedule.name: {
+                "message": wire_name(type(schedule.message)),
+                "when": str(schedule.timing),
+                "missed": schedule.missed,
+                "next_runs": [run.isoformat() for run in schedule.next_runs()],
+            }
+            for schedule in code.schedules
+        },
     }
     if as_json:
         print_json(report)
@@ -66,6 +75,7 @@ def _handler(handler: Handler) -> dict[str, Any]:
         "priority": options.priority,
         "from_transport": options.from_transport,
         "bus": options.bus,
+        "queue_on": options.queue_on,
         "middleware": [name_of(middleware) for middleware in options.middleware],
         "retry": handler.retry and handler.retry.explain(),
         "timeout": options.timeout,
@@ -98,3 +108,9 @@ def _print(report: dict[str, Any]) -> None:
             print(
                 f"    handler  {handler['name']}" + (f"  ({'; '.join(details)})" if details else "")
             )
+    if report["schedules"]:
+        typer.secho("\nSchedules", bold=True)
+    for name, schedule in report["schedules"].items():
+        print(f"  {name}  {schedule['when']}")
+        print(f"    sends    {schedule['message']}")
+        print(f"    next     {', '.join(schedule['next_runs'])}")

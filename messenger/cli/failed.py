@@ -20,7 +20,7 @@ from messenger.cli.common import (
     print_table,
 )
 from messenger.errors import MessengerError
-from messenger.failed import FailedMessage, Selection
+from messenger.failed import FailedMessage, ReplayReport, Selection
 from messenger.units import parse_duration
 from messenger.worker.log import printable
 
@@ -86,6 +86,11 @@ def retry(
     chosen = _chosen(ids, every, selection)
     with Bus.from_yaml(config) as bus:
         report = bus.failed.retry(*chosen, **selection)
+    print_replay(report, as_json)
+    _require_found(chosen, report.replayed)
+
+
+def print_replay(report: ReplayReport, as_json: bool) -> None:
     if as_json:
         print_json({"replayed": report.replayed, "kept": report.kept})
     else:
@@ -93,7 +98,6 @@ def retry(
     if report.kept:
         message_id, reason = next(iter(report.kept.items()))
         raise MessengerError(f"{counted(len(report.kept))} stayed parked. {message_id}: {reason}")
-    _require_found(chosen, report.replayed)
 
 
 @app.command()

@@ -4,41 +4,43 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from messenger.envelope import Envelope, Status
+from messenger.envelope import Envelope, Status, being_handled
 from messenger.errors import HandlerFailed
-from messenger.handlers.handler import Handler, Success
+from messenger.events import Event
+from messenger.handlers.guard import Run
+from messenger.handlers.handler import Handler
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
 from messenger.handlers.signals import Discard
-from messenger.stamps import HandledStamp
+from messenger.stamps import HandledStamp, ListenerStamp
+from messenger.steps import Amendment
 from messenger.threads import answer_of_coroutine, unwrap
 
 Deferred = list[Callable[[], Awaitable[None]]]
 
 
 class Attempt:
-    __slots__ = (
-        "deferred",
-        "discarded",
-        "errors",
-        "host",
-        "in_worker",
-        "raised",
-        "skip",
-        "successes",
-    )
+    discarded = False
+    raised: BaseException | None = None
+    amendments: tuple[Amendment, ...] = ()
+    """To the message's chain, by the handlers that succeeded."""
 
     def __init__(
-        self, host: Host, *, in_worker: bool = False, skip: frozenset[str] = frozenset()
+        self,
+        host: Host,
+        *,
+        in_worker: bool = False,
+        outlives_errors: bool = False,
+        skip: frozenset[str] = frozenset(),
     ) -> None:
         self.host = host
         self.in_worker = in_worker
+        self.outlives_errors = in_worker or outlives_errors
         self.skip = skip
-        self.successes: dict[Handler, Success] = {}
-        self.discarded = False
+        self.runs: list[tuple[Handler, Run]] = []
+        self.successes: dict[Handler, Run] = {}
         # The key None stands for a failure outside any handler, such as a bus's middleware.
         self.errors: dict[Handler | None, BaseException] = {}
-        self.raised: BaseException | None = None
         self.deferred: dict[Handler, Deferred] = {}
         """The `on_failure` calls of follow-ons that failed inline, by their parent handler."""
 
@@ -47,27 +49,47 @@ class Attempt:
     ) -> None:
         """Run each handler that has yet to succeed, whatever the others raise."""
         self.errors.clear()
+        if self.runs:  # A middleware is trying again.
+            await self.end_runs(only_failed=True)
         # A worker gives each message a task, which is fresh enough for a lone handler.
         shares_context = len(handlers) > 1 or not self.in_worker
-        for handler in handlers:
-            if handler.digest in self.skip or handler in self.successes:
-                continue
-            call = handler.run(envelope, given, self.host)
-            try:
-                if shares_context and handler.needs_loop:
-                    answer = await asyncio.create_task(answer_of_coroutine(call))
-                    self.successes[handler] = unwrap(answer)
-                else:
-                    self.successes[handler] = await call
-            except Discard:
-                self.discarded = True
-            except BaseException as error:
-                self.note(handler, error)
+        token = being_handled.set(envelope)
+        try:
+            for handler in handlers:
+                if handler.digest in self.skip or handler in self.successes:
+                    continue
+                self.runs.append((handler, run := Run(given, self.host, self.in_worker)))
+                try:
+                    if handler.options.queue_on and not envelope.last(ListenerStamp):
+                        run.follow_ons = handler.queued_copy(envelope)
+                    elif shares_context and handler.needs_loop:
+                        call = answer_of_coroutine(handler.run(envelope, run))
+                        unwrap(await asyncio.create_task(call))
+                    else:
+                        await handler.run(envelope, run)
+                    self.successes[handler] = run
+                except Discard:
+                    self.discarded = True
+                except BaseException as error:
+                    self.note(handler, error)
+                if run.result is False and isinstance(envelope.message, Event):
+                    break
+        finally:
+            being_handled.reset(token)
+
+    async def end_runs(self, *, only_failed: bool = False) -> None:
+        """Tell the guards whose work counts as done. Only for once the follow-ons are sent."""
+        for handler, run in self.runs:
+            is_done = self.successes.get(handler) is run and handler not in self.errors
+            if run.endings and not (only_failed and is_done):
+                endings, run.endings = run.endings, ()
+                for ending in endings:
+                    await ending(is_done)
 
     def note(self, handler: Handler | None, error: BaseException) -> None:
         """A worker outlives whatever a handler raises. A caller keeps its Ctrl-C and cancel."""
         is_ours = self.host.has_given_up and isinstance(error, asyncio.CancelledError)
-        if is_ours or not (self.in_worker or isinstance(error, Exception)):
+        if is_ours or not (self.outlives_errors or isinstance(error, Exception)):
             raise error
         self.errors[handler] = error
 
@@ -97,12 +119,19 @@ class Attempt:
             self.note(handler, error)
 
     @property
+    def has_more_to_do(self) -> bool:
+        for _, run in self.runs:  # noqa: SIM110 (this is on every message's path)
+            if run.follow_ons or run.endings:
+                return True
+        return False
+
+    @property
     def was_dropped(self) -> bool:
         return self.discarded and not self.successes
 
     def stamped(self, envelope: Envelope[Any]) -> Envelope[Any]:
         stamps = tuple(
-            HandledStamp(handler=handler.name, result=success.result)
-            for handler, success in self.successes.items()
+            HandledStamp(handler=handler.name, result=run.result)
+            for handler, run in self.successes.items()
         )
         return envelope.with_status(Status.SKIPPED if self.was_dropped else Status.HANDLED, stamps)

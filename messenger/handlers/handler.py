@@ -3,37 +3,28 @@
 import inspect
 import typing
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from hashlib import blake2b
 from types import UnionType
 from typing import Annotated, Any
 
-from messenger.envelope import Envelope, Status
+from messenger.envelope import Envelope, Status, being_handled
 from messenger.errors import ConfigurationError
+from messenger.events import LifecycleEvent
 from messenger.handlers.context import Context
 from messenger.handlers.decorators import HandlerOptions
+from messenger.handlers.guard import Run, Site, current_run
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Call, Injector, Values, resolve_annotation
 from messenger.handlers.stack import split_stack
 from messenger.message import import_path
 from messenger.pipeline import compose, name_of
-from messenger.stamps import HandledStamp
+from messenger.stamps import HandledStamp, ListenerStamp, LocalStamp
 from messenger.threads import Answer
 
 _DEFAULT_SIZE, _DEFAULT_WAIT = 100, 0.1
 _LONGEST_LIST = 10_000
-
-
-@dataclass(slots=True)
-class Success:
-    result: Any = None
-    follow_ons: Sequence[Envelope[Any]] = ()
-
-
-# How a call finds its way through the handler's middleware, which passes only the envelope on.
-_call: ContextVar[tuple[Values, Host, Success]] = ContextVar("messenger.call")
 
 
 class Handler:
@@ -43,6 +34,7 @@ class Handler:
         function: Callable[..., Any],
         options: HandlerOptions,
         injector: Injector,
+        site: Site,
         subscriber: type | None = None,
     ) -> None:
         self.name = name
@@ -50,7 +42,12 @@ class Handler:
         self.options = options
         self.retry = options.retry and options.retry.resolved()
         self.message_classes, self._takes_list = _message_classes(function, skip=bool(subscriber))
-        middleware, managers = split_stack(options.middleware)
+        is_lifecycle = any(issubclass(each, LifecycleEvent) for each in self.message_classes)
+        if is_lifecycle and options.queue_on:
+            raise ConfigurationError(f"{name} hears events that stay in the process: drop queue_on")
+        site = replace(site, handler=name, message_classes=self.message_classes)
+        stack = options.middleware if is_lifecycle else (*site.shared, *options.middleware)
+        middleware, managers = split_stack(stack, site)
         self._stack = compose(middleware, self._innermost) if middleware else None
         self._call = Call(
             function, injector, positional=1, managers=managers, subscriber=subscriber
@@ -74,7 +71,10 @@ class Handler:
 
     def distance_to(self, message_class: type) -> int | None:
         """How far up the class's bases this handler's annotation is. None if it is not there."""
-        for distance, base in enumerate(message_class.__mro__):
+        bases = message_class.__mro__
+        if LifecycleEvent in bases:
+            bases = bases[: bases.index(LifecycleEvent) + 1]
+        for distance, base in enumerate(bases):
             if base in self.message_classes:
                 return distance
             # A script that is also imported by name defines each of its classes twice.
@@ -84,19 +84,22 @@ class Handler:
                 return distance
         return None
 
-    async def run(self, envelope: Envelope[Any], given: Values, host: Host) -> Success:
-        success = Success()
-        if self._stack is None:
-            await self._invoke(envelope, given, host, success)
-            return success
-        token = _call.set((given, host, success))
-        try:
-            returned = await self._stack(envelope)
-        finally:
-            _call.reset(token)
-        if isinstance(returned, Envelope) and (stamp := returned.last(HandledStamp)):
-            success.result = stamp.result
-        return success
+    def run(self, envelope: Envelope[Any], run: Run) -> Awaitable[None]:
+        """How it went is left in `run`."""
+        return (
+            self._invoke(envelope, run) if self._stack is None else self._run_stack(envelope, run)
+        )
+
+    def queued_copy(self, envelope: Envelope[Any]) -> list[Envelope[Any]]:
+        """The follow-on by which a handler with `queue_on` runs later."""
+        stamps = [s for s in envelope.stamps if not isinstance(s, LocalStamp)]
+        context = Context(envelope, self.name)
+        context.dispatch(
+            envelope.message,
+            transport=self.options.queue_on,
+            stamps=[*stamps, ListenerStamp(handler=self.name)],
+        )
+        return context.close()
 
     async def run_on_failure(
         self, envelope: Envelope[Any], error: BaseException, given: Values, host: Host
@@ -109,33 +112,41 @@ class Handler:
         await self._timed(self._on_failure, args, {**given, Context: context}, host)
         return context.close()
 
+    async def _run_stack(self, envelope: Envelope[Any], run: Run) -> None:
+        assert self._stack is not None
+        token = current_run.set(run)
+        try:
+            returned = await self._stack(envelope)
+        finally:
+            current_run.reset(token)
+        if isinstance(returned, Envelope) and (stamp := returned.last(HandledStamp)):
+            run.result = stamp.result
+
     async def _innermost(self, envelope: Envelope[Any]) -> Envelope[Any]:
-        given, host, success = _call.get()
-        await self._invoke(envelope, given, host, success)
-        stamp = HandledStamp(handler=self.name, result=success.result)
+        await self._invoke(envelope, run := current_run.get())
+        stamp = HandledStamp(handler=self.name, result=run.result)
         return envelope.with_status(Status.HANDLED, (stamp,))
 
-    async def _invoke(
-        self, envelope: Envelope[Any], given: Values, host: Host, success: Success
-    ) -> None:
+    async def _invoke(self, envelope: Envelope[Any], run: Run) -> None:
+        given, host = run.given, run.host
         if self._takes_list:
             size, wait = self.options.size or _DEFAULT_SIZE, self.options.wait
-            run = partial(self._run_list, given, host)
-            await host.gather(
-                self.name, size, _DEFAULT_WAIT if wait is None else wait, envelope.message, run
-            )
+            wait = _DEFAULT_WAIT if wait is None else wait
+            run_list = partial(self._run_list, given, host)
+            await host.gather(self.name, size, wait, envelope.message, run_list)
         elif self._takes_context:
             context = Context(envelope, self.name)
             values = {**given, Context: context}
             try:
-                success.result = await self._timed(self._call, (envelope.message,), values, host)
+                run.result = await self._timed(self._call, (envelope.message,), values, host)
             finally:
                 follow_ons = context.close()
-            success.follow_ons = follow_ons
+            run.follow_ons = follow_ons
         else:
-            success.result = await self._timed(self._call, (envelope.message,), {**given}, host)
+            run.result = await self._timed(self._call, (envelope.message,), {**given}, host)
 
     async def _run_list(self, given: Values, host: Host, messages: list[Any]) -> list[Answer]:
+        being_handled.set(None)  # No one of them is the cause of what it dispatches.
         errors = await self._timed(self._call, (list(messages),), {**given}, host)
         errors = {} if errors is None else errors
         places = range(len(messages))

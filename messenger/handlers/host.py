@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from messenger.errors import HandlerTimeout
+from messenger.link import Link
 from messenger.loops import Offload
 from messenger.threads import Answer, unwrap
 from messenger.units import format_duration
@@ -20,8 +21,10 @@ class Host:
     has_given_up = False
     """It is cancelling its handlers, and that is no failure of theirs."""
 
-    def __init__(self, offload: Offload) -> None:
+    def __init__(self, offload: Offload, home: tuple[Link, str] | None = None) -> None:
         self.offload = offload
+        self.home = home
+        """In a worker, the queue that takes the parts of a workflow that have no route."""
 
     async def within(self, name: str, seconds: float, call: Coroutine[Any, Any, Any]) -> Any:
         """Run an `async def` handler, and cancel it after `seconds`."""
@@ -41,9 +44,10 @@ class Host:
         """Run a handler that takes a list, and give this message's result."""
         return unwrap((await run([message]))[0])
 
-    async def wait(self, seconds: float) -> None:
-        """Pass a short time without keeping other messages waiting."""
+    async def wait(self, seconds: float) -> bool:
+        """Pass a short time without keeping other messages waiting. False if it was cut short."""
         await asyncio.sleep(seconds)
+        return True
 
 
 def timed_out(

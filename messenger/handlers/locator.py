@@ -8,6 +8,7 @@ from typing import Any
 from messenger.catalog import Catalog
 from messenger.errors import ConfigurationError
 from messenger.handlers.decorators import HandlerOptions, handler_options, is_provider
+from messenger.handlers.guard import Site
 from messenger.handlers.handler import Handler
 from messenger.handlers.injection import Injector
 from messenger.imports import load, walk
@@ -35,7 +36,7 @@ class Scanner:
         elif not self._take(source, instances=True):
             raise ConfigurationError(f"{name_of(source)} is not marked with @handler or @provider")
 
-    def build(self, given: Iterable[object]) -> list[Handler]:
+    def build(self, given: Iterable[object], site: Site) -> list[Handler]:
         injector = Injector(self._providers, given)
         classes = [found for found in self._found if isinstance(found, type)]
         by_name: dict[str, Handler] = {}
@@ -43,7 +44,7 @@ class Scanner:
             # A base class's methods run as those of its subclass, not once more on their own.
             if any(found in other.__mro__[1:] for other in classes) or inspect.isabstract(found):
                 continue
-            for built in _handlers_of(found, injector):
+            for built in _handlers_of(found, injector, site):
                 if by_name.setdefault(built.name, built) is not built:
                     raise ConfigurationError(
                         f"two handlers are called {built.name}, and a retry could not tell which "
@@ -77,9 +78,9 @@ def _marked_methods(subscriber: type) -> dict[str, HandlerOptions]:
     return marked
 
 
-def _handlers_of(found: Any, injector: Injector) -> list[Handler]:
+def _handlers_of(found: Any, injector: Injector, site: Site) -> list[Handler]:
     if not isinstance(found, type) and (options := handler_options(found)):
-        return [Handler(options.name or name_of(found), found, options, injector)]
+        return [Handler(options.name or name_of(found), found, options, injector, site)]
     subscriber = found if isinstance(found, type) else type(found)
     if found is subscriber:
         injector = injector.with_subscriber(subscriber)
@@ -90,5 +91,6 @@ def _handlers_of(found: Any, injector: Injector) -> list[Handler]:
             inspect.getattr_static(subscriber, method)
         )
         function = getattr(found, method)
-        handlers.append(Handler(name, function, options, injector, found if takes_self else None))
+        owner = found if takes_self else None
+        handlers.append(Handler(name, function, options, injector, site, owner))
     return handlers

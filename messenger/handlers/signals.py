@@ -1,7 +1,11 @@
 """What a handler or a middleware raises to choose its message's fate."""
 
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 
+from messenger.errors import StoreError
 from messenger.units import to_seconds
 
 
@@ -12,6 +16,9 @@ class Unrecoverable(Exception):
 class Release(Exception):
     """Put the message back for `delay`, without spending an attempt."""
 
+    turns: Mapping[str, float] = {}
+    """For the message to bring back to its rate limits."""
+
     def __init__(self, delay: float | timedelta = 0) -> None:
         self.delay = to_seconds(delay)
         super().__init__(self.delay)
@@ -19,3 +26,14 @@ class Release(Exception):
 
 class Discard(Exception):
     """Drop the message without failing it."""
+
+
+@contextmanager
+def waiting_for_store(can_release: bool = True) -> Iterator[None]:
+    """While the store is down, a message neither runs unguarded nor fails."""
+    try:
+        yield
+    except StoreError as error:
+        if can_release:
+            raise Release(random.uniform(1, 2)) from error
+        raise

@@ -7,23 +7,31 @@ from functools import partial
 from typing import Any
 
 from messenger.envelope import Envelope
+from messenger.handlers.guard import Check, Guard, Site, current_run
 from messenger.handlers.injection import ManagerFactory
 from messenger.pipeline import CallNext, Middleware, accepts, as_middleware, is_async
 
 
-def split_stack(stack: tuple[Any, ...]) -> tuple[list[Middleware], list[ManagerFactory]]:
+def split_stack(
+    stack: tuple[Any, ...], site: Site
+) -> tuple[list[Middleware], list[ManagerFactory]]:
     """Middleware runs on the loop; blocking context managers run inside it, with the handler."""
     middleware: list[Middleware] = []
     managers: list[ManagerFactory] = []
     for item in stack:
-        factory = _manager_factory(item)
-        if factory is None:
+        if guard := Guard.of(item):
+            middleware.append(_guarding(guard.bind(site)))
+        elif (factory := _manager_factory(item)) is None:
             middleware.append(as_middleware(item))
         elif _is_async_manager(item):
             middleware.append(_entering(factory))
         else:
             managers.append(factory)
     return middleware, managers
+
+
+def _guarding(check: Check) -> Middleware:
+    return lambda envelope, call_next: check(envelope, call_next, current_run.get())
 
 
 def _manager_factory(item: Any) -> Callable[[], Any] | None:

@@ -8,6 +8,7 @@ from typing import Any
 from messenger.handlers.host import Host, RunGroup
 from messenger.threads import Answer, ThreadPool, unwrap, wait_for_event
 from messenger.worker.feed import Feed
+from messenger.worker.processor import Source
 from messenger.worker.slots import Slots
 from messenger.worker.timekeeper import Timekeeper
 
@@ -25,10 +26,10 @@ class WorkerHost(Host):
         pool: ThreadPool,
         slots: Slots,
         timekeeper: Timekeeper,
-        timeout: float | None,
+        source: Source,
     ) -> None:
-        super().__init__(pool.run)
-        self.timeout = timeout
+        super().__init__(pool.run, (source.link, source.queue))
+        self.timeout = source.timeout
         self._feed = feed
         self._pool = pool
         self._slots = slots
@@ -41,12 +42,17 @@ class WorkerHost(Host):
     async def offload_within(self, name: str, seconds: float, function: Callable[[], Any]) -> Any:
         return await self._timekeeper.limit_thread(name, seconds, self._pool.submit(function))
 
-    async def wait(self, seconds: float) -> None:
-        self._slots.give()
+    async def wait(self, seconds: float) -> bool:
+        slots, stopping = self._slots, asyncio.Event()
+        if may_be_overtaken := slots.count > 1:
+            slots.give()
         try:
-            await asyncio.sleep(seconds)
+            with slots.setting_on_close(stopping):
+                await wait_for_event(stopping, seconds)
         finally:
-            await self._slots.take_in_turn()
+            if may_be_overtaken:
+                await slots.take_in_turn()
+        return not slots.is_closed
 
     async def gather(self, name: str, size: int, wait: float, message: Any, run: RunGroup) -> Any:
         """A list runs in one slot: that of the message which fills it, or else of its first."""

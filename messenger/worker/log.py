@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
-from messenger.errors import UndecodableMessage, describe
+from messenger.errors import StoreError, UndecodableMessage, describe
 from messenger.units import format_duration
 from messenger.worker.outcome import Kind, Outcome
 from messenger.worker.processor import format_traceback
@@ -17,7 +17,9 @@ _LONGEST_ERROR = 500
 
 
 def log_outcome(outcome: Outcome, transport: str) -> None:
-    level = _LEVELS.get(outcome.kind, logging.INFO)
+    level, error = _LEVELS.get(outcome.kind, logging.INFO), outcome.error
+    if outcome.kind is Kind.RELEASED and error and isinstance(error.__cause__, StoreError):
+        level, error = logging.WARNING, error.__cause__
     if not logger.isEnabledFor(level):
         return
     fields: dict[str, Any] = {
@@ -35,8 +37,7 @@ def log_outcome(outcome: Outcome, transport: str) -> None:
     if outcome.delay is not None:
         fields["next_in_ms"] = round(outcome.delay * 1000)
         line += f" next_in={format_duration(outcome.delay)}"
-    error = outcome.error if level > logging.INFO else None
-    if error is not None:
+    if error is not None and level > logging.INFO:
         fields["error"] = describe(error)[:_LONGEST_ERROR]
         line += f"  {fields['error']}"
     # Only the final failure carries its exception: that is what error trackers report.

@@ -1,6 +1,6 @@
 """What became of one delivery."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -33,5 +33,5 @@ class Outcome:
     """The retries and dead letters that must be confirmed before the delivery is acknowledged."""
     steps: list[Step] = field(default_factory=list)
     """What else must succeed before then, in order. Each is safe to repeat."""
-    let_go: Sequence[Step] = ()
-    """What to do instead, if the delivery has to be handed back."""
+    keeps_slot: bool = False
+    """No other message may take its slot until it is settled."""

@@ -25,6 +25,9 @@ logger = logging.getLogger("messenger.worker")
 
 _PAUSE_BETWEEN_TRIES = 1.0
 
+Observer = Callable[[Outcome, Delivery, str], None]
+"""Told of each outcome and its transport, on the handlers' loop, as it is acknowledged."""
+
 
 @dataclass(eq=False)
 class Lane:
@@ -43,6 +46,7 @@ class Runner:
         limits: Limits,
         finish: Callable[[str], None],
         fail: Callable[[BaseException], None],
+        observers: list[Observer],
     ) -> None:
         self.lanes: list[Lane] = []
         """In order of priority."""
@@ -51,7 +55,7 @@ class Runner:
         self.tasks: dict[asyncio.Task[None], tuple[Lane, Delivery]] = {}
         self.stopping = asyncio.Event()
         self.changed = asyncio.Event()
-        self.observers: list[Callable[[Outcome, str], None]] = []
+        self._observers = observers
         self.on_suspect: Callable[[], None] = lambda: None
         self.holds = 0
         self._limits = limits
@@ -145,10 +149,13 @@ class Runner:
             self.holds -= 1
             self.fill()
 
-    def _spawn(self, work: Coroutine[None, None, None], lane: Lane, delivery: Delivery) -> None:
+    def _spawn(
+        self, work: Coroutine[None, None, None], lane: Lane, delivery: Delivery
+    ) -> asyncio.Task[None]:
         task = self._loop.create_task(work, context=self._context.copy())
         self.tasks[task] = (lane, delivery)
         task.add_done_callback(self._on_task_done, context=self._context)
+        return task
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         del self.tasks[task]
@@ -166,10 +173,12 @@ class Runner:
             self._finish(reason)
         if outcome.successors or outcome.steps or delivery.lost:
             # This waits, so do it in a task that no handler can cancel.
-            self._spawn(self._settle(lane, delivery, outcome), lane, delivery)
+            settling = self._spawn(self._settle(lane, delivery, outcome), lane, delivery)
+            if outcome.keeps_slot:
+                return settling.add_done_callback(lambda _: self.slots.give())
         else:
             self._acknowledge(lane, delivery, outcome)
-        self.slots.give()
+        return self.slots.give()
 
     async def _settle(self, lane: Lane, delivery: Delivery, outcome: Outcome) -> None:
         """Acknowledge only once all that follows is recorded. Until then, hold the delivery."""
@@ -181,8 +190,7 @@ class Runner:
             if delivery.lost:
                 logger.warning("The broker took %s back while it ran.", outcome.id)
                 self._taken_back.remember(identity(delivery), outcome)
-                lane.feed.release(delivery)
-                return await _let_go(outcome)
+                return lane.feed.release(delivery)
             try:
                 if outcome.successors:
                     link, packet = outcome.successors[0]
@@ -197,8 +205,7 @@ class Runner:
             except MessengerError as error:
                 logger.error("Cannot record the outcome of %s yet. %s", outcome.id, error)
                 if self._limits.reason:
-                    lane.feed.release(delivery)
-                    return await _let_go(outcome)
+                    return lane.feed.release(delivery)
                 lane.stalls += 1
                 self.fill()
                 await wait_for_event(self.stopping, _PAUSE_BETWEEN_TRIES)
@@ -207,11 +214,5 @@ class Runner:
     def _acknowledge(self, lane: Lane, delivery: Delivery, outcome: Outcome) -> None:
         lane.feed.ack(delivery)
         log_outcome(outcome, lane.feed.link.name)
-        for observer in self.observers:
-            observer(outcome, lane.feed.link.name)
-
-
-async def _let_go(outcome: Outcome) -> None:
-    """It will run again, perhaps elsewhere, so it must not keep its locks."""
-    for let_go in outcome.let_go:
-        await let_go()
+        for observer in self._observers:
+            observer(outcome, delivery, lane.feed.link.name)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 class Slots:
     def __init__(self, count: int, on_free: Callable[[], None]) -> None:
-        self.free = count
+        self.count = self.free = count
         self.is_closed = False
         """No new message will be started."""
         self._on_free = on_free

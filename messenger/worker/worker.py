@@ -5,20 +5,22 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic
 from types import FrameType
 
 from messenger.admin import risks
+from messenger.events import LifecycleEvent, WorkerStarted, WorkerStopped
 from messenger.loops import acall_io, new_event_loop, start_io
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
 from messenger.transport import suspect_queue
+from messenger.worker.chores import Chore, Chores
 from messenger.worker.feed import Feed
 from messenger.worker.host import WorkerHost
 from messenger.worker.limits import Limits, Summary
 from messenger.worker.processor import Processor, Source, Workshop
-from messenger.worker.runner import Lane, Runner
+from messenger.worker.runner import Lane, Observer, Runner
 from messenger.worker.timekeeper import Timekeeper
 from messenger.worker.trials import Trials
 
@@ -39,6 +41,7 @@ class Worker:
         self,
         sources: Sequence[Source],
         workshop: Workshop,
+        chores: Mapping[str, Chore],
         limits: Limits,
         stop_signals: Sequence[signal.Signals],
     ) -> None:
@@ -47,9 +50,15 @@ class Worker:
         self.end_process_within: Callable[[float], None] = lambda seconds: None
         """Set by whoever owns the process. It is called from any thread."""
         self._workshop = workshop
+        self.chores = dict(chores)
+        """Add to these, and to `observers`, before it runs."""
+        self.observers: list[Observer] = []
+        self._doing = Chores()
+        self._transports = tuple(dict.fromkeys(source.link.name for source in sources))
+        self._trying: asyncio.Task[None] | None = None
         self._stop_signals = stop_signals
         self._wakeups: Mailbox[None] | None = None
-        self._feeds = [self._feed(source) for source in sources]
+        self.feeds = [self._feed(source) for source in sources]
         self._hosts: list[WorkerHost] = []
         self._give_up_at: float | None = None
         self.crash: BaseException | None = None
@@ -111,25 +120,24 @@ class Worker:
         if is_first or self.limits.reason == OVERRAN:  # After any other, nothing takes our place.
             self.limits.reason = reason
         if is_first:  # Not from the handlers' loop, which one of them may be blocking.
-            for feed in self._feeds:
+            for feed in self.feeds:
                 start_io(feed.stop())
         self._wake()
 
     def _assemble(self) -> None:
-        self._runner = Runner(self.limits, self.finish, self._fail)
+        self._runner = Runner(self.limits, self.finish, self._fail, self.observers)
         self._timekeeper = Timekeeper(lambda: self.stop(OVERRAN), self._on_blocked)
         # An overrunning handler keeps its thread, and its `on_failure` needs another.
         self._pool = ThreadPool(2 * self.limits.concurrency, "messenger-handler")
-        self._runner.lanes = list(map(self._lane, self.sources, self._feeds))
+        self._runner.lanes = list(map(self._lane, self.sources, self.feeds))
         self._trials = Trials(self._runner, self._trial_lane)
-        self._chores: list[asyncio.Task[None]] = []
         self._wakeups = Mailbox(asyncio.get_running_loop(), lambda _: self._on_wakeup())
 
     async def _connect(self) -> None:
         """A stop does not wait for a broker that is slow to answer."""
 
         async def connect() -> None:
-            for feed in self._feeds:
+            for feed in self.feeds:
                 await acall_io(feed.open())
             for link in dict.fromkeys(source.link for source in self.sources):
                 for risk in await acall_io(risks(link)):
@@ -146,18 +154,20 @@ class Worker:
             connecting.cancel()
         if connecting.done():
             connecting.result()
-            queues = ", ".join(feed.queue for feed in self._feeds)
+            queues = ", ".join(feed.queue for feed in self.feeds)
             logger.info("Consuming %s, %d at a time.", queues, self.limits.concurrency)
-            self._start_chore(self._trials.run)
+            await self._announce(WorkerStarted(transports=self._transports))
+            self._trying = asyncio.create_task(self._try_suspects())
+            self._doing.start(self.chores)
 
-    def _start_chore(self, chore: Callable[[], Awaitable[None]]) -> None:
-        async def run() -> None:
-            try:
-                await chore()
-            except Exception as error:
-                self._fail(error)
+    async def _announce(self, event: LifecycleEvent) -> None:
+        await self._workshop.engine.tools.lifecycle.announce(event, self._hosts[0])
 
-        self._chores.append(asyncio.create_task(run()))
+    async def _try_suspects(self) -> None:
+        try:
+            await self._trials.run()
+        except Exception as error:
+            self._fail(error)
 
     def _feed(self, source: Source) -> Feed:
         return Feed(
@@ -171,7 +181,7 @@ class Worker:
         )
 
     def _lane(self, source: Source, feed: Feed, is_trial: bool = False) -> Lane:
-        host = WorkerHost(feed, self._pool, self._runner.slots, self._timekeeper, source.timeout)
+        host = WorkerHost(feed, self._pool, self._runner.slots, self._timekeeper, source)
         self._hosts.append(host)
         return Lane(feed, Processor(source, self._workshop, host, is_trial=is_trial), is_trial)
 
@@ -183,7 +193,7 @@ class Worker:
         return self._lane(source, feed, is_trial=True)
 
     def _open_feeds(self) -> list[Feed]:
-        return [*self._feeds, *([self._runner.trial.feed] if self._runner.trial else [])]
+        return [*self.feeds, *([self._runner.trial.feed] if self._runner.trial else [])]
 
     def _wake(self) -> None:
         if self._wakeups is not None:
@@ -196,7 +206,7 @@ class Worker:
             if feed.crash:
                 self._fail(feed.crash)
         runner.fill()
-        if self.limits.when_empty and not runner.holds and self.limits.all_empty(self._feeds):
+        if self.limits.when_empty and not runner.holds and self.limits.all_empty(self.feeds):
             self.limits.reason = self.limits.reason or EMPTY
         if self.limits.reason is not None:
             runner.slots.close()
@@ -216,8 +226,9 @@ class Worker:
     async def _drain(self) -> None:
         runner, overrunning = self._runner, self._timekeeper.overrunning
         self._on_wakeup()
-        for chore in self._chores:
-            chore.cancel()
+        self._doing.stop()
+        if self._trying:
+            self._trying.cancel()
         if runner.tasks:
             logger.info(
                 "Stopping (%s) once %d in hand have finished.",
@@ -232,6 +243,10 @@ class Worker:
             deadline = monotonic() + _TIME_TO_RECORD
             await self._wait_for_tasks(lambda: deadline)
         await asyncio.gather(*(acall_io(feed.close()) for feed in self._open_feeds()))
+        if self._trying and not overrunning:
+            reason = self.limits.reason or ""
+            await self._announce(WorkerStopped(transports=self._transports, reason=reason))
+        await asyncio.to_thread(self._doing.join)
         self._timekeeper.close()
         self._pool.close()
 

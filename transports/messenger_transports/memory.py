@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count, islice
-from time import monotonic
 
 from pydantic import ConfigDict
 
+from messenger import clock
 from messenger.errors import TransportError
 from messenger.schema import StrictModel
 from messenger.threads import wait_for_event
@@ -58,7 +58,7 @@ class MemoryTransport:
         self._places = count()
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
-        now = monotonic()
+        now = clock.ticks()
         for packet in packets:
             queue = self._queues[packet.queue or self._default_queue]
             queue.put((now + packet.delay, next(self._places), packet))
@@ -68,7 +68,7 @@ class MemoryTransport:
         return MemoryReceiver(self._queues[queue])
 
     async def count(self, queue: str) -> Counts:
-        found, now = self._queues[queue], monotonic()
+        found, now = self._queues[queue], clock.ticks()
         ready = sum(due <= now for due, _, _ in found.waiting)
         return Counts(ready, len(found.waiting) - ready, found.in_flight)
 
@@ -94,10 +94,10 @@ class MemoryReceiver:
 
     async def receive(self, limit: int, *, prefetch: int, wait: float) -> list[Delivery]:
         await asyncio.sleep(0)  # Or a busy queue would never let the loop turn.
-        waiting, deadline = self._queue.waiting, monotonic() + wait
+        waiting, deadline = self._queue.waiting, clock.ticks() + wait
         taken: list[Delivery] = []
         while prefetch and not self._stopped:
-            now = monotonic()
+            now = clock.ticks()
             while waiting and waiting[0][0] <= now and len(taken) < limit:
                 taken.append(_delivery(heappop(waiting)))
             if taken or now >= deadline:
@@ -138,7 +138,7 @@ class MemoryReceiver:
 class MemoryCursor:
     def __init__(self, queue: _Queue) -> None:
         self._queue = queue
-        now = monotonic()
+        now = clock.ticks()
         self._unread = iter(sorted(entry for entry in queue.waiting if entry[0] <= now))
 
     async def read(self, limit: int) -> list[Delivery]:

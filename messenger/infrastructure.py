@@ -1,0 +1,127 @@
+"""From settings to the transports and the store that they describe. It imports no user's code."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from messenger.backends import SYNC_SCHEME, find_backend
+from messenger.dsn import Dsn
+from messenger.errors import ConfigurationError, RoutingError, require, suggest
+from messenger.link import Link
+from messenger.rate_limit import RateLimit
+from messenger.settings.loader import Origin
+from messenger.settings.models import DEFAULT_BUS, BusSettings, Settings, TransportSettings
+from messenger.store_choice import choose_store
+from messenger.transport import TransportConfig
+from messenger.workflows.ledger import Ledger
+from messenger.workflows.outlets import Outlets
+
+
+class Infrastructure:
+    def __init__(self, settings: Settings, origin: Origin) -> None:
+        self.settings = settings
+        self.origin = origin
+        self.buses = settings.buses or {DEFAULT_BUS: BusSettings()}
+        self.default_bus = self._default_bus()
+        levels: list[Settings | TransportSettings] = [settings, *settings.transports.values()]
+        self.failure_transports = {
+            each.failure_transport for each in levels if each.failure_transport
+        }
+        configs = {name: self._config(name) for name in settings.transports}
+        self.dsns = {name: config.dsn for name, config in configs.items()}
+        self.transports = {name: self._link(config) for name, config in configs.items()}
+        """None is a `sync://` one."""
+        self.links = {name: link for name, link in self.transports.items() if link}
+        self.failure_links = {name: self._failure_link(name) for name in self.links}
+        for key, senders in settings.routing.items():
+            with origin.at("routing", getattr(key, "__name__", None) or str(key)):
+                for sender in senders:
+                    require("transport", sender, settings.transports)
+        self.storage = choose_store(settings, origin, configs)
+        self.ledger = Ledger(self.storage, settings.keep_batches)
+        foreign = {name for name, config in configs.items() if config.serializer != "json"}
+        self.outlets = Outlets(self.transports, foreign)
+        self.rate_limits = {
+            name: RateLimit(self.storage, name, each.limit, each.per)
+            for name, each in settings.rate_limits.items()
+        }
+        self.rate_limiters = {name: self._rate_limiter(name) for name in self.links}
+
+    def links_named(self, names: Sequence[str], *, with_failures: bool = True) -> list[Link]:
+        """With no names: all, or all but the failure transports."""
+        for name in names:
+            if name not in self.transports:
+                raise RoutingError(f"There is no transport {name!r}. {suggest(name, self.links)}")
+            if name not in self.links:
+                raise RoutingError(f"{name!r} is a sync:// transport, so it has no queue.")
+        every = [
+            name for name in self.links if with_failures or name not in self.failure_transports
+        ]
+        return [self.links[name] for name in dict.fromkeys(names or every)]
+
+    def links_to_purge(self, names: Sequence[str]) -> list[Link]:
+        if holding := self.failure_transports.intersection(names):
+            raise RoutingError(
+                f"{min(holding)!r} holds the parked messages. "
+                "To delete those, use `messenger failed remove --all`."
+            )
+        return self.links_named(names, with_failures=False)
+
+    def _default_bus(self) -> str:
+        chosen = self.settings.default_bus
+        with self.origin.at("default_bus" if chosen else "buses"):
+            if chosen is None and len(self.buses) > 1:
+                raise ConfigurationError("there are several buses, so name one as `default_bus`")
+            return require("bus", chosen or next(iter(self.buses)), self.buses)
+
+    def _config(self, name: str) -> TransportConfig:
+        settings, transport = self.settings, self.settings.transports[name]
+        with self.origin.at("transports", name, "dsn"):
+            return TransportConfig(
+                name,
+                Dsn.parse(transport.dsn.get_secret_value()),
+                settings.name,
+                transport.options,
+                self.origin.root,
+                self.origin.dialect,
+                transport.serializer or settings.serializer or "json",
+                transport.default_type,
+            )
+
+    def _link(self, config: TransportConfig) -> Link | None:
+        if config.dsn.scheme == SYNC_SCHEME:
+            return None
+        settings, transport = self.settings, self.settings.transports[config.name]
+        with self.origin.at("transports", config.name, "dsn"):
+            return Link(
+                config.name,
+                partial(find_backend(config), config),
+                send_timeout=transport.send_timeout or settings.send_timeout,
+                max_body_size=transport.max_body_size or settings.max_body_size,
+            )
+
+    def _failure_link(self, name: str) -> Link | None:
+        own = self.settings.transports[name].failure_transport
+        if (chosen := own or self.settings.failure_transport) is None:
+            return None
+        with self.origin.at(*(("transports", name) if own else ()), "failure_transport"):
+            link = self.transports[require("transport", chosen, self.transports)]
+            if link is None or not link.queues:
+                raise ConfigurationError(f"{chosen!r} has no queue to keep failed messages in")
+            if chosen == name:
+                return None
+            one, other = (replace(self.dsns[each], query={}) for each in (name, chosen))
+            if one == other and (shared := set(link.queues) & set(self.links[name].queues)):
+                raise ConfigurationError(
+                    f"{name!r} and {chosen!r} share the queue {min(shared)!r}, so a parked "
+                    "message would run again at once. Give one of them another"
+                )
+        return link
+
+    def _rate_limiter(self, name: str) -> RateLimit | None:
+        if (chosen := self.settings.transports[name].rate_limiter) is None:
+            return None
+        with self.origin.at("transports", name, "rate_limiter"):
+            require("rate limit", chosen, self.rate_limits)
+            self.storage.require("a rate limit")
+        return self.rate_limits[chosen]

@@ -1,0 +1,52 @@
+"""What a worker does besides handling: each chore on a thread, where no handler can hold it up."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from time import monotonic
+
+from messenger.errors import MessengerError, describe
+
+logger = logging.getLogger("messenger.worker")
+
+Chore = Callable[[], float]
+"""Does what is due, and gives the seconds until it should be called again."""
+
+_PAUSE_AFTER_AN_ERROR = 1.0
+_TIME_TO_FINISH = 2.0
+
+
+class Chores:
+    def __init__(self) -> None:
+        self._stopping = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, chores: Mapping[str, Chore]) -> None:
+        """Each name completes "Cannot ..." in the log."""
+        for name, chore in chores.items():
+            thread = threading.Thread(
+                target=self.repeat, args=(name, chore), name=f"messenger: {name}", daemon=True
+            )
+            self._threads.append(thread)
+            thread.start()
+
+    def repeat(self, name: str, chore: Chore) -> None:
+        """On this thread, until `stop`."""
+        problem = None
+        while not self._stopping.is_set():
+            try:
+                pause, problem = chore(), None
+            except Exception as error:
+                if problem != (problem := describe(error)):
+                    is_a_bug = not isinstance(error, MessengerError)
+                    logger.warning("Cannot %s for now. %s", name, error, exc_info=is_a_bug)
+                pause = _PAUSE_AFTER_AN_ERROR
+            self._stopping.wait(pause)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def join(self) -> None:
+        deadline = monotonic() + _TIME_TO_FINISH
+        for thread in self._threads:
+            thread.join(max(0, deadline - monotonic()))

@@ -1,0 +1,116 @@
+"""What a delivery is tied to: a chain, a batch, a unique key. Each has to hear how it ended."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from messenger import headers as wire
+from messenger import plans
+from messenger.errors import ConfigurationError, MessengerError, StoreError, describe, is_passing
+from messenger.handlers.guard import STORE_PAUSE, insist
+from messenger.handlers.host import Host
+from messenger.handlers.signals import Discard, Release
+from messenger.plans import ChainPlan, Sequel
+from messenger.stamps import CauseStamp, Failure, Stamp
+from messenger.steps import Amendment
+from messenger.transport import Delivery
+from messenger.worker.outcome import Kind, Outcome
+from messenger.workflows.engine import Engine, amended
+from messenger.workflows.launcher import Launcher
+from messenger.workflows.ledger import Count
+from messenger.workflows.outlets import with_chains
+from messenger.workflows.record import Mark, Sheet
+from messenger.workflows.tally import Tally
+
+_NO_MORE_STEPS = (ChainPlan("", []),)
+
+
+class _WorkersLauncher(Launcher):
+    tally: Tally
+
+    async def record(self, batch: str, count: Count) -> Sheet | None:
+        return await self.tally.count(batch, count)
+
+
+class Ties:
+    def __init__(
+        self, engine: Engine, tally: Tally, host: Host, delivery: Delivery, state: wire.State
+    ) -> None:
+        self._engine = engine
+        self._tally = tally
+        self._host = host
+        self._delivery = delivery
+        self._state = state
+        self._body = delivery.body
+        self._is_skipped = False
+        member = None if state.member is None else int(state.member, 16)
+        self._sequel = Sequel(_NO_MORE_STEPS if state.chain == 0 else (), state.batch, member)
+
+    def own_body(self) -> bytes:
+        """The message's JSON, without the rest of its chain."""
+        if self._state.chain:
+            self._body, chains = plans.split(self._body, self._state.chain)
+            self._sequel = Sequel(chains, self._sequel.batch, self._sequel.member)
+        return self._body
+
+    async def admit(self) -> tuple[Stamp, ...]:
+        """Raises `Discard` if its batch is cancelled, and `Release` while the store is down."""
+        sequel, batch = self._sequel, None
+        try:
+            if sequel.batch is not None and sequel.member is not None:
+                batch = await self._tally.look(sequel.batch)
+            elif sequel.batch is not None and self._engine.ledger.storage.is_set:
+                batch = await self._engine.batches.afind(sequel.batch)
+            stamps = await self._engine.admit(sequel, batch)
+        except (StoreError, ConfigurationError) as error:
+            raise Release(STORE_PAUSE) from StoreError(str(error))
+        if stamps is None:
+            self._is_skipped = True
+            raise Discard
+        return stamps
+
+    def amend(self, amendments: Sequence[Amendment]) -> tuple[bytes, int | None]:
+        """Gives the body and the `chain` for any copy of it, which must not forget them."""
+        self._sequel = amended(self._sequel, amendments)
+        return with_chains(self._body, self._sequel.chains)
+
+    async def end(self, outcome: Outcome, park: Callable[[MessengerError], None]) -> None:
+        """Add what follows from the outcome. `park` is for when the next step cannot be sent."""
+        if outcome.kind in (Kind.RELEASED, Kind.RETRY):
+            return
+        if key := self._state.unique:
+            await insist(self._host, partial(self._engine.uniques.free, key, outcome.id))
+        if self._sequel.chains or self._sequel.member is not None:
+            outcome.steps.append(partial(self._move_on, outcome, park))
+            # Its failure may cancel the batch, and the next in line must find that out.
+            outcome.keeps_slot = outcome.kind is Kind.FAILED
+
+    async def _move_on(self, outcome: Outcome, park: Callable[[MessengerError], None]) -> None:
+        sequel = self._sequel
+        if not sequel.chains and outcome.kind is not Kind.FAILED and not self._is_skipped:
+            assert sequel.batch is not None and sequel.member is not None
+            sheet = await self._tally.count(sequel.batch, (sequel.member, Mark.SUCCEEDED, None))
+            if sheet and sheet.due:
+                await self._launcher(outcome).pay(sheet)
+        elif outcome.error is not None:
+            error = describe(outcome.error)
+            failure = Failure(
+                id=outcome.id, type=outcome.type, error=error, attempts=outcome.attempt
+            )
+            await self._launcher(outcome).fail(sequel, failure, is_caught=self._state.caught)
+        elif self._is_skipped:
+            await self._launcher(outcome).skip(sequel)
+        else:
+            try:
+                await self._launcher(outcome).succeed(sequel)
+            except MessengerError as refusal:
+                if is_passing(refusal):
+                    raise
+                park(refusal)
+                outcome.steps.insert(1, partial(self._move_on, outcome, park))
+
+    def _launcher(self, outcome: Outcome) -> Launcher:
+        correlation = self._delivery.headers.get(wire.CORRELATION) or self._state.batch
+        cause = CauseStamp(correlation_id=str(correlation or outcome.id), causation_id=outcome.id)
+        launcher = _WorkersLauncher(self._engine.tools, self._host, repeats=True, cause=cause)
+        launcher.tally = self._tally
+        return launcher
