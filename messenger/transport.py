@@ -99,6 +99,8 @@ class Counts:
     ready: int | None
     delayed: int | None
     in_flight: int | None
+    oldest: float | None = field(default=None, compare=False)
+    """Seconds for which the oldest ready message has been ready. None if there is none, too."""
 
 
 class Receiver(Protocol):

@@ -11,15 +11,20 @@ from messenger_transports.redis.options import Layout, Stream
 from messenger_transports.redis.scripts import PRELUDE, TRIM
 
 _COUNT = f"""{PRELUDE}
--- Gives ready (-1 if the server cannot tell), delayed and in flight.
-local group, is_shared = groups()[ARGV[1]], ARGV[3] == '1'
-local due = redis.call('ZCOUNT', delayed, '-inf', now())
+-- Gives ready, delayed, in flight, and the ms that the oldest has waited. -1 is unknown, or none.
+local group, is_shared, time = groups()[ARGV[1]], ARGV[3] == '1', now()
+local due = redis.call('ZCOUNT', delayed, '-inf', time)
 local later = redis.call('ZCARD', delayed) - due
-if not group then return {{redis.call('XLEN', stream) + due, later, 0}} end
-local returned = #lapsed(ARGV[1], ARGV[2], 1000000)
+local returned = group and lapsed(ARGV[1], ARGV[2], 1000000) or {{}}
+local after = group and '(' .. group['last-delivered-id'] or '-'
+local age = due > 0 and time - redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2] or -1
+for _, entries in ipairs({{returned, redis.call('XRANGE', stream, after, '+', 'COUNT', 1)}}) do
+    if entries[1] then age = math.max(age, time - string.match(entries[1][1], '%d+'), 0) end
+end
+if not group then return {{redis.call('XLEN', stream) + due, later, 0, age}} end
 local unread = math.max(redis.call('XLEN', stream) - group.pending, 0)
 if is_shared then unread = group.lag end
-return {{unread and unread + returned + due or -1, later, group.pending - returned}}
+return {{unread and unread + #returned + due or -1, later, group.pending - #returned, age}}
 """
 
 _PURGE = f"""{PRELUDE}{TRIM}
@@ -86,8 +91,9 @@ class Inspection:
 
     async def count(self, queue: str) -> Counts:
         each = [await self._about(_COUNT, s, queue) for s in self._layout.sources(queue)]
-        ready, delayed, in_flight = zip(*each, strict=True)
-        return Counts(None if -1 in ready else sum(ready), sum(delayed), sum(in_flight))
+        ready, delayed, in_flight, ages = zip(*each, strict=True)
+        oldest = max(ages) / 1000 if max(ages) >= 0 else None
+        return Counts(None if -1 in ready else sum(ready), sum(delayed), sum(in_flight), oldest)
 
     async def purge(self, queue: str) -> int:
         total = 0

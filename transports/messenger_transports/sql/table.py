@@ -106,12 +106,15 @@ class QueueTable:
     def count(self, queue: str, cursor: SqlCursor) -> Counts:
         cursor.execute(
             f"SELECT COUNT(*), COUNT(CASE WHEN available_at > {self._now} THEN 1 END), "
-            f"COUNT(CASE WHEN leased_until > {self._now} THEN 1 END) "
+            f"COUNT(CASE WHEN leased_until > {self._now} THEN 1 END), "
+            # A row that was written by hand may not say when.
+            f"{self._now} - MIN(CASE WHEN {self._is_ready} THEN NULLIF(available_at, 0) END) "
             f"FROM {self._name} WHERE queue = ?",
             (queue,),
         )
-        [(total, delayed, in_flight)] = cursor.fetchall()
-        return Counts(total - delayed - in_flight, delayed, in_flight)
+        [(total, delayed, in_flight, age_ms)] = cursor.fetchall()
+        oldest = None if age_ms is None else float(age_ms) / 1000
+        return Counts(total - delayed - in_flight, delayed, in_flight, oldest)
 
     def purge_some(self, queue: str, cursor: SqlCursor) -> int:
         """A few at a time, so that no transaction is long however large the queue."""
