@@ -1,0 +1,1 @@
+"""What the person on call works with: remote control, statistics, metrics, health and traces."""
