@@ -329,12 +329,13 @@ def own_dsn(kind, url, app_name):
     """The server's DSN for one test, whose data goes when the test ends."""
     if kind in ("postgres", "mysql"):
         yield f"{url}?table_name={app_name}"
-        run_sql(url, f"DROP TABLE IF EXISTS {app_name}")
+        tables = [app_name, f"{app_name}_store"]
+        run_sql(url, f"DROP TABLE IF EXISTS {', '.join(tables)}")
         with suppress(psycopg.errors.UndefinedTable, pymysql.ProgrammingError):
-            run_sql(url, "DELETE FROM messenger_schema WHERE table_name = %s", [app_name])
+            run_sql(url, "DELETE FROM messenger_schema WHERE table_name IN (%s, %s)", tables)
         return
     yield url
     if kind == "redis":
         with redis.Redis.from_url(url) as client:
-            for key in client.scan_iter(f"*{app_name}*"):
+            for key in client.scan_iter(f"*{app_name}*", count=10_000):
                 client.delete(key)
