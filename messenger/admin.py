@@ -1,7 +1,7 @@
 """Setting up, counting and purging transports. All of it runs on the I/O loop."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from messenger.errors import TransportError
 from messenger.link import Link
@@ -24,6 +24,8 @@ class Stats:
     in_flight: int | None
     failed: int | None
     """In its dead-letter queues. Those in a failure transport count as that one's."""
+    oldest: float | None = field(default=None, compare=False)
+    """Seconds for which the oldest ready message has been ready. None if there is none, too."""
 
 
 async def set_up(links: Iterable[Link]) -> list[str]:
@@ -42,7 +44,26 @@ async def risks(link: Link) -> list[str]:
 
 
 async def count(links: Iterable[Link], failure_transports: Collection[str]) -> dict[str, Stats]:
-    return {link.name: await _count(link, link.name in failure_transports) for link in links}
+    return {
+        link.name: add_up((await count_queues(link, link.name in failure_transports)).values())
+        for link in links
+    }
+
+
+async def count_queues(link: Link, holds_failures: bool) -> dict[str, Stats]:
+    return {queue: await _count(link, queue, holds_failures) for queue in link.queues}
+
+
+def add_up(parts: Collection[Stats]) -> Stats:
+    if not parts:
+        return Stats(None, None, None, None)
+    return Stats(
+        ready=_total(part.ready for part in parts),
+        delayed=_total(part.delayed for part in parts),
+        in_flight=_total(part.in_flight for part in parts),
+        failed=_total(part.failed for part in parts),
+        oldest=max((part.oldest for part in parts if part.oldest is not None), default=None),
+    )
 
 
 async def purge(links: Iterable[Link]) -> dict[str, int]:
@@ -54,17 +75,22 @@ async def purge(links: Iterable[Link]) -> dict[str, int]:
     return purged
 
 
-async def _count(link: Link, holds_failures: bool) -> Stats:
-    if not isinstance(transport := link.transport, CanCount) or not link.queues:
+async def _count(link: Link, queue: str, holds_failures: bool) -> Stats:
+    if not isinstance(transport := link.transport, CanCount):
         return Stats(None, None, None, None)
-    work = [await transport.count(queue) for queue in _to_run(link)]
-    dead = [await transport.count(dead_letter_queue(queue)) for queue in link.queues]
-    return Stats(
-        ready=_total(counts.ready for counts in work),
-        delayed=_total(counts.delayed for counts in work),
-        in_flight=_total(counts.in_flight for counts in work),
-        failed=_total(counts.ready for counts in (dead + work if holds_failures else dead)),
-    )
+    work = [await transport.count(each) for each in (queue, suspect_queue(queue))]
+    dead = await transport.count(dead_letter_queue(queue))
+    parts = [
+        Stats(
+            each.ready,
+            each.delayed,
+            each.in_flight,
+            each.ready if holds_failures else 0,
+            each.oldest,
+        )
+        for each in work
+    ]
+    return add_up([*parts, Stats(0, 0, 0, dead.ready)])
 
 
 def _to_run(link: Link) -> list[str]:

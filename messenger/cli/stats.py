@@ -16,7 +16,7 @@ def stats(transports: Transports = None, as_json: AsJson = False, config: Config
     print_table(
         ("TRANSPORT", "READY", "DELAYED", "IN FLIGHT", "FAILED"),
         (
-            (name, *("-" if count is None else f"{count:,}" for count in astuple(counts)))
+            (name, *("-" if count is None else f"{count:,}" for count in astuple(counts)[:4]))
             for name, counts in found.items()
         ),
     )

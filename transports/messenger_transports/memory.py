@@ -70,7 +70,8 @@ class MemoryTransport:
     async def count(self, queue: str) -> Counts:
         found, now = self._queues[queue], clock.ticks()
         ready = sum(due <= now for due, _, _ in found.waiting)
-        return Counts(ready, len(found.waiting) - ready, found.in_flight)
+        oldest = now - found.waiting[0][0] if ready else None
+        return Counts(ready, len(found.waiting) - ready, found.in_flight, oldest)
 
     async def purge(self, queue: str) -> int:
         purged = len(self._queues[queue].waiting)
