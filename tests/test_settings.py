@@ -273,7 +273,7 @@ def test_a_message_defined_in_a_script_reaches_its_worker(project, sqlite_dsn):
 )
 def test_both_communities_dsn_spellings_work(dsn, expected):
     config = TransportConfig("t", Dsn.parse(dsn), "app")
-    server = Server.of(config, config.parse(AmqpOptions))
+    [server] = Server.all_of(config, config.parse(AmqpOptions))
     assert (server.address, server.vhost, server.password) == expected
 
 

@@ -62,8 +62,10 @@ class _Underlay(UnderlayConnection):
         return connection
 
 
-async def _ignore(_: object) -> None:
-    """Whoever next uses a closed connection finds out."""
+async def _ignore(closing: asyncio.Future[Any]) -> None:
+    """Whoever next uses a closed connection finds out, so asyncio need not log the error."""
+    if not closing.cancelled():
+        closing.exception()
 
 
 class _Opened(NamedTuple):
