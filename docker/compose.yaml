@@ -41,7 +41,7 @@ services:
       test: [CMD, pg_isready, --username, messenger]
       interval: 5s
 
-  worker:
+  worker: &worker
     build:
       context: ..
       dockerfile: docker/Dockerfile
@@ -53,6 +53,23 @@ services:
     init: true
     restart: unless-stopped
     stop_grace_period: 30s
+
+  # examples/microservices. They start only when named.
+  warehouse:
+    <<: *worker
+    profiles: [microservices]
+    working_dir: /app/examples/microservices/warehouse
+
+  billing:
+    <<: *worker
+    profiles: [microservices]
+    working_dir: /app/examples/microservices/billing
+
+  shop:
+    <<: *worker
+    profiles: [microservices]
+    entrypoint: [python, examples/microservices/shop/orders.py]
+    restart: 'no'
 
 volumes:
   rabbitmq:

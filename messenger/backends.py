@@ -11,12 +11,14 @@ from messenger.transport import Transport, TransportConfig
 SYNC_SCHEME = "sync"
 ENTRY_POINT_GROUP = "messenger.transports"
 
+_REDIS_SCHEMES = "redis rediss valkey valkeys redis+socket unix"
+
 # Listed here, not as entry points, because scanning those takes tens of milliseconds.
 _BUILT_IN = {
     scheme: (f"messenger_transports.{module}", name, extra)
     for schemes, module, name, extra in (
         ("amqp amqps", "amqp", "AmqpTransport", None),
-        ("redis rediss valkey valkeys", "redis", "RedisTransport", None),
+        (_REDIS_SCHEMES, "redis", "RedisTransport", None),
         ("sqlite", "sql.sqlite", "SqliteTransport", None),
         ("postgresql postgres", "sql.postgres", "PostgresTransport", "postgres"),
         ("mysql mariadb", "sql.mysql", "MysqlTransport", "mysql"),
@@ -30,7 +32,7 @@ _BUILT_IN = {
 _STORES = {
     scheme: (f"messenger_transports.stores.{module}", name, extra)
     for schemes, module, name, extra in (
-        ("redis rediss valkey valkeys", "redis", "RedisStore", None),
+        (_REDIS_SCHEMES, "redis", "RedisStore", None),
         ("sqlite", "sqlite", "SqliteStore", None),
         ("postgresql postgres", "postgres", "PostgresStore", "postgres"),
         ("mysql mariadb", "mysql", "MysqlStore", "mysql"),
@@ -50,8 +52,26 @@ def family(scheme: str) -> str:
 
 
 def find_backend(config: TransportConfig) -> Backend:
+    backend = _serving(config)
+    if config.serializer == "json" and config.default_type is None:
+        return backend
+    from messenger.serializers.lookup import find_serializer
+    from messenger.serializers.translation import Translation
+    from messenger.serializers.transport import translated
+
+    translation = Translation(find_serializer(config), config.default_type)
+    return lambda config: translated(backend(config), translation)
+
+
+def _serving(config: TransportConfig) -> Backend:
     if (scheme := family(config.dsn.scheme)) in _BUILT_IN:
         return cast(Backend, _built_in(config, scheme, *_BUILT_IN[scheme]))
+    if scheme == "doctrine":
+        raise config.error(
+            "doctrine:// names a connection in PHP. Give the database's own DSN, such as "
+            "postgresql://user@host/shop. To share messages with PHP, use RabbitMQ or Redis",
+            "dsn",
+        )
     from importlib.metadata import entry_points
 
     installed = entry_points(group=ENTRY_POINT_GROUP)

@@ -1,8 +1,8 @@
 """Turning an envelope into a JSON body with headers, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
@@ -19,6 +19,20 @@ _MASK = b'"**********"'
 _MAX_HEADER_NAME_BYTES = 128
 
 
+class ForeignBody(bytes):
+    """Another program's bytes, which are what is retried or parked, and the way to their JSON."""
+
+    fields: Callable[[type], bytes]
+
+    def __new__(cls, original: bytes, fields: Callable[[type], bytes]) -> Self:
+        body = super().__new__(cls, original)
+        body.fields = fields
+        return body
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (bytes(self),)
+
+
 class Codec:
     """Reads and writes the JSON of one class."""
 
@@ -30,6 +44,7 @@ class Codec:
         except (PydanticUserError, NameError) as error:
             problem = str(error).splitlines()[0]
             raise InvalidMessage(f"{self.name} cannot be written as JSON: {problem}") from None
+        self._upgrade = getattr(data_class, "upgrade_payload", None)
         self._validator = adapter.validator
         self._serializer = adapter.serializer
         nodes = list(_nodes(adapter.core_schema))
@@ -60,6 +75,14 @@ class Codec:
 
     def load(self, body: bytes | str) -> Any:
         return self._validator.validate_json(body, by_alias=True, by_name=True)
+
+    def load_received(self, body: bytes) -> Any:
+        """As `load`, for a body that an earlier version of the class may have written."""
+        if self._upgrade is not None and isinstance(payload := from_json(body), dict):
+            if not isinstance(payload := self._upgrade(payload), dict):
+                raise TypeError("upgrade_payload must return the payload, as a dict")
+            body = to_json(payload)
+        return self.load(body)
 
     def _dump_restoring(self, message: object) -> bytes:
         """Pydantic writes a secret as its mask and, by default, infinity and NaN as null."""
@@ -119,10 +142,14 @@ def encode(envelope: Envelope[Any], bus: str | None) -> tuple[bytes, Headers]:
 def decode_message(message_class: type, body: bytes) -> Any:
     codec = codec_for(message_class)
     try:
-        return codec.load(body)
+        return codec.load_received(
+            body.fields(message_class) if type(body) is ForeignBody else body
+        )
+    except UndecodableMessage:
+        raise
     except ValidationError as invalid:
         problem = summarize(invalid)
-    except Exception as error:  # Raised by one of the class's own validators.
+    except Exception as error:  # Raised by the class's own validators or `upgrade_payload`.
         problem = describe(error)
     raise UndecodableMessage(f"The body is not a valid {codec.name}: {problem}")
 

@@ -19,6 +19,9 @@ class Message(BaseModel):
 
     `class OrderPlaced(Message, name="shop.order_placed", aliases=["shop.order"])` sets the name
     on the wire, by default the import path, and earlier names that are still understood.
+
+    A class method `upgrade_payload(cls, payload: dict) -> dict` is given the JSON of each message
+    that arrives, to bring what an earlier version wrote up to date.
     """
 
     model_config = ConfigDict(frozen=True, extra="ignore") | LOSSLESS_JSON
@@ -27,10 +30,19 @@ class Message(BaseModel):
         cls, *, name: str | None = None, aliases: Iterable[str] = (), **kwargs: Any
     ) -> None:
         super().__init_subclass__(**kwargs)
-        cls.__wire_name__ = name  # type: ignore[attr-defined]
-        cls.__wire_aliases__ = (  # type: ignore[attr-defined]
-            (aliases,) if isinstance(aliases, str) else tuple(aliases)
+        cls.__wire_name__ = name and _checked(name)  # type: ignore[attr-defined]
+        cls.__wire_aliases__ = tuple(  # type: ignore[attr-defined]
+            map(_checked, (aliases,) if isinstance(aliases, str) else aliases)
         )
+
+
+def _checked(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError(
+            f"The name {name!r} has an unprintable character. "
+            r'Write the name of a PHP class as a raw string: r"App\Message\Ping".'
+        )
+    return name.removeprefix("\\")  # PHP allows it in source, and never sends it.
 
 
 def is_message_class(candidate: object) -> bool:

@@ -1,6 +1,7 @@
 """Which transports a message class goes to, by Symfony Messenger's rules."""
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 
 from messenger.catalog import Catalog
 from messenger.errors import ConfigurationError, suggest
@@ -16,6 +17,7 @@ class Routing:
         self._by_prefix: dict[str, Sequence[str]] = {}
 
     def add(self, key: str | type, transports: Sequence[str], catalog: Catalog) -> None:
+        key = key.removeprefix("\\") if isinstance(key, str) else key
         if isinstance(key, str) and "*" in key:
             self._by_prefix[_prefix(key, catalog)] = transports
             return
@@ -38,22 +40,39 @@ def _is_under(prefix: str, message_class: type) -> bool:
 
 def _prefix(wildcard: str, catalog: Catalog) -> str:
     prefix = wildcard.removesuffix("*")
-    if "*" in prefix or (prefix and not prefix.endswith(".")):
-        raise ConfigurationError("a wildcard is '*' alone, or ends in '.*' as in shop.messages.*")
+    if "*" in prefix or (prefix and not prefix.endswith((".", "\\"))):
+        raise ConfigurationError(
+            r"a wildcard is '*' alone, or ends as shop.messages.* or App\Message\* does"
+        )
     if not prefix:
         return prefix
     if module := find_module(prefix[:-1]):
         catalog.add_module(module, plain_models=True)
     elif not any(_is_under(prefix, known) for known in catalog.classes):
+        if "\\" in prefix:
+            raise _no_php_class(f"{prefix}Ping", f"no message's name starts with {prefix}")
         raise ConfigurationError(
             f"there is no module {prefix[:-1]!r}, and no message's name starts with {prefix!r}"
         )
     return prefix
 
 
+def _no_php_class(example: str, problem: str) -> ConfigurationError:
+    short = example.rpartition("\\")[2]
+    return ConfigurationError(
+        f'{problem}. Declare `class {short}(Message, name=r"{example}")` in a module under '
+        "`handlers` or `messages`, or remove the rule if only PHP sends it"
+    )
+
+
 def _find_class(key: str, catalog: Catalog) -> type:
     if known := catalog.find(key):
         return known
+    if "\\" in key:
+        close = get_close_matches(key, catalog.names, n=1, cutoff=0.9)
+        raise _no_php_class(
+            key, f"no message is called {key}" + "".join(f", only {c}" for c in close)
+        )
     try:
         found = load(key)
     except ConfigurationError as error:

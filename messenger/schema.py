@@ -1,7 +1,7 @@
 """The base of every settings model: strict about keys, plain about what is wrong."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -12,8 +12,12 @@ Dialect = Literal["python", "yaml", "symfony"]
 
 
 class _UnknownKey(ValueError):
-    def __init__(self, key: str, known: list[str]) -> None:
-        super().__init__(f"unknown key {key!r}. {suggest(key, known)}")
+    def __init__(self, key: str, known: list[str], instead: str | None) -> None:
+        super().__init__(
+            f"{key!r} only means something in PHP. {instead}"
+            if instead
+            else f"unknown key {key!r}. {suggest(key, known)}"
+        )
         self.key = key
 
 
@@ -26,6 +30,8 @@ class StrictModel(BaseModel):
         hide_input_in_errors=True,
         use_attribute_docstrings=True,
     )
+    php_only: ClassVar[Mapping[str, str]] = {}
+    """Symfony's keys that have no meaning here, each with what to do instead."""
 
     @model_validator(mode="before")
     @classmethod
@@ -37,7 +43,7 @@ class StrictModel(BaseModel):
         known = list(cls.model_fields)
         for key in data:
             if key not in known and cls.model_config["extra"] == "forbid":
-                raise _UnknownKey(str(key), known)
+                raise _UnknownKey(str(key), known, cls.php_only.get(key))
         # A key with nothing after it is the same as no key.
         return {key: value for key, value in data.items() if value is not None}
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from contextlib import ExitStack
+from tempfile import TemporaryDirectory
 
 import pytest
 import redis
@@ -163,8 +164,13 @@ def test_tls_checks_the_certificate(make_bus, tmp_path):
     with redis_server(*tls, "--tls-auth-clients", "no"):
         trusting = make_bus(dsn=f"rediss://localhost:{tls_port}", options={"cacert": cacert})
         assert trusting.dispatch(Placed()).status == "sent"
-        with pytest.raises(TransportError, match="certificate"):
-            make_bus(dsn=f"rediss://localhost:{tls_port}").stats()
+        for query in (f"ssl_cert_reqs=required&ssl_ca_certs={cacert}", "ssl_cert_reqs=CERT_NONE"):
+            assert (
+                make_bus(dsn=f"rediss://localhost:{tls_port}?{query}").stats()["async"].ready == 1
+            )
+        for query in ("", "ssl_cert_reqs=CERT_REQUIRED"):
+            with pytest.raises(TransportError, match="certificate"):
+                make_bus(dsn=f"rediss://localhost:{tls_port}?{query}").stats()
 
 
 def test_a_full_server_can_still_be_drained(project):
@@ -241,3 +247,20 @@ def test_more_messages_than_lua_can_unpack_are_settled_at_once(make_bus, dsn, cl
 
     asyncio.run(settle())
     assert (client.xlen(f"{app_name}.async"), bus.stats()["async"].in_flight) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "spelling", ["redis://{}?db=3", "unix://{}?db=3", "redis+socket://{}?virtual_host=3"]
+)
+def test_a_unix_socket_is_reached_however_it_is_spelled(make_bus, socket_path, app_name, spelling):
+    dsn = spelling.format(socket_path)
+    bus = make_bus(dsn=dsn)
+    bus.dispatch(Job()), bus.dispatch_many([Job()])
+    with redis.Redis(unix_socket_path=socket_path, db=3) as client:
+        assert client.xlen(f"{app_name}.async") == bus.stats()["async"].ready == 2
+
+
+@pytest.fixture(scope="module")
+def socket_path():
+    with TemporaryDirectory() as folder, redis_server("--unixsocket", f"{folder}/redis.sock"):
+        yield f"{folder}/redis.sock"

@@ -105,7 +105,9 @@ class _Reader:
                 [self.value(n, n.start_mark.line + 1, depth + 1) for n in node.value], line
             )
         if node.tag.startswith("!") or "python/" in node.tag:
-            raise problem_at(self.file, line, f"the tag {node.tag} is not supported")
+            raise problem_at(
+                self.file, line, f"the tag {node.tag} is not supported; write the value itself"
+            )
         try:
             is_typed = node.tag in _TYPED_TAGS
             return Value(self.loader.construct_object(node) if is_typed else node.value, line)

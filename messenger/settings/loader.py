@@ -13,6 +13,13 @@ from messenger.settings.models import Settings
 from messenger.settings.variables import expand, read_environment
 
 _USUAL_PLACES = ("config/messenger.yaml", "messenger.yaml", "config/messenger.yml", "messenger.yml")
+_FRAMEWORK_KEYS = {
+    "rate_limiter": "use the top-level `rate_limits`",
+    "lock": "use the top-level `store`",
+    "cache": "use the top-level `store`",
+    "scheduler": "use the top-level `schedule`",
+    "mailer": "use the top-level `mailer`",
+}
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,8 @@ def _unwrapped(file: Path, block: Value) -> Value:
     inside = dict(_keys(file, wrapper))
     messenger = inside.pop("messenger", Value(None, wrapper.line))
     for key, value in inside.items():
-        raise problem_at(file, value.line, f"framework.{key} is not Messenger's; remove it")
+        instead = _FRAMEWORK_KEYS.get(key, "remove it")
+        raise problem_at(file, value.line, f"framework.{key} is not Messenger's; {instead}")
     return _merge(Value(keys, block.line), Value(_keys(file, messenger), messenger.line))
 
 

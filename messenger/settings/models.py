@@ -4,10 +4,18 @@ import signal
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    WithJsonSchema,
+    field_validator,
+)
 
 from messenger.retry import RetryStrategy
 from messenger.schema import Names, StrictModel, listed
+from messenger.settings import php
 from messenger.settings.features import RateLimitSettings, Schedule
 from messenger.units import Duration, Size
 
@@ -21,22 +29,14 @@ _Sources = Annotated[
     WithJsonSchema({"anyOf": [_STRING, {"type": "array", "items": _STRING}]}),
 ]
 _Stack = Annotated[
-    list[Any],
+    list[Annotated[Any, AfterValidator(php.check_middleware)]],
     BeforeValidator(listed),
     WithJsonSchema({"type": "array", "items": {"type": ["string", "object"]}}),
 ]
 
 
-def _check_serializer(value: Any) -> Any:
-    name = value.get("default_serializer") if isinstance(value, Mapping) else value
-    # Symfony's "native" serializer means the framework's own format, and here that is JSON.
-    if name not in (None, "json", "messenger.transport.native_php_serializer"):
-        raise ValueError(f"{name!r} is not available. The one serializer is `json`, the default")
-    return value
-
-
 _Serializer = Annotated[
-    Any, AfterValidator(_check_serializer), WithJsonSchema({"type": ["string", "object"]})
+    Any, AfterValidator(php.serializer_name), WithJsonSchema({"type": ["string", "object"]})
 ]
 
 
@@ -60,6 +60,12 @@ class TransportSettings(StrictModel):
     """Replaces the top-level one."""
     max_body_size: Size | None = None
     """Replaces the top-level one."""
+
+    @field_validator("retry_strategy")
+    @classmethod
+    def _check_service(cls, strategy: RetryStrategy) -> RetryStrategy:
+        php.refuse_class(strategy.service, "a strategy written in Python")
+        return strategy
 
 
 class DefaultMiddleware(StrictModel):
@@ -164,6 +170,7 @@ class Settings(StrictModel):
     tracing: bool = False
     """Whether to make OpenTelemetry spans."""
     serializer: _Serializer = None
+    """The format on the wire: `json`, `symfony`, `celery`, or the import path of your own."""
     send_timeout: Duration = Field(default=10, gt=0)
     """How long a dispatch may take before it raises."""
     max_body_size: Size = 16 * 1024 * 1024

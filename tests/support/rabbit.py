@@ -24,10 +24,10 @@ def publish(url, queue, body, headers, **properties):
         channel.basic_publish("", queue, body, properties, mandatory=True)
 
 
-def delete_topology(url, dsn, app_name, transports):
+def delete_topology(url, dsn, app_name, transports, serializer="json"):
     queues, exchanges = set(), set()
     for name, options in transports:
-        config = TransportConfig(name, Dsn.parse(dsn), app_name, options)
+        config = TransportConfig(name, Dsn.parse(dsn), app_name, options, serializer=serializer)
         topology = Topology(config, config.parse(AmqpOptions))
         for declared in (*topology.for_work(), *topology.for_delays()):
             if isinstance(declared, Queue | Exchange):

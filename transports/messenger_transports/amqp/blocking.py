@@ -75,11 +75,16 @@ class _Line:
             delivery_mode=PERSISTENT,
             application_headers=address.headers,
             message_id=packet.id,
+            **address.properties,
         )
         self._returned.clear()
         deadline = monotonic() + timeout
         self._channel.basic_publish(
-            message, address.exchange, address.routing_key, mandatory=True, timeout=timeout
+            message,
+            address.exchange,
+            address.routing_key,
+            mandatory=address.is_mandatory,
+            timeout=timeout,
         )
         while not self._answers:
             if (remaining := deadline - monotonic()) <= 0:

@@ -1,9 +1,10 @@
 """The DSN and `options` of an AMQP transport. The option names are Symfony's."""
 
 import ssl
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import quote, unquote, urlencode
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -39,11 +40,18 @@ class Binding(StrictModel):
     binding_arguments: dict[str, Any] = Field(default={})
 
 
+_ALWAYS_DURABLE = {"flags": "Remove it: queues and exchanges are always durable"}
+
+
 class QueueOptions(Binding):
+    php_only: ClassVar[Mapping[str, str]] = _ALWAYS_DURABLE
+
     arguments: Arguments = Field(default={})
 
 
 class ExchangeOptions(StrictModel):
+    php_only: ClassVar[Mapping[str, str]] = _ALWAYS_DURABLE
+
     name: str | None = None
     type: Literal["direct", "topic", "fanout", "headers"] = "fanout"
     default_publish_routing_key: str | None = None
@@ -57,9 +65,25 @@ def _named(exchange: object) -> object:
 
 
 class AmqpOptions(TransportOptions):
+    php_only: ClassVar[Mapping[str, str]] = {
+        "delay": "Remove it: Messenger has delay queues of its own, which work beside Symfony's",
+        "prefetch_count": "Use `messenger consume --concurrency`",
+        "persistent": "Remove it: a connection lasts as long as the bus",
+        "sasl_method": "Log in with a user and password in the DSN",
+        **dict.fromkeys(("frame_max", "channel_max"), "Remove it: the broker's value is used"),
+        **dict.fromkeys(
+            ("read_timeout", "write_timeout", "rpc_timeout", "retry"),
+            "Use `connect_timeout`, and the transport's `send_timeout`",
+        ),
+    }
+
     queues: Queues[QueueOptions] | None = None  # type: ignore[assignment]
     exchange: Annotated[ExchangeOptions, BeforeValidator(_named)] | None = None
-    queue_type: Literal["quorum", "classic"] = "quorum"
+    queue_type: Literal["quorum", "classic"] | None = None
+    """By default quorum, or what Symfony or Celery declares where the queue is shared with it."""
+    allow_no_subscribers: bool = False
+    consume: bool | None = None
+    """With false the queues are another program's: we declare them and send to them."""
     host: str = "localhost"
     port: int | None = Field(default=None, gt=0, lt=65536)
     vhost: str = "/"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import lru_cache
 from time import monotonic
+from typing import Any
 
 from aiormq import Channel
 from aiormq import exceptions as amqp_errors
@@ -32,9 +33,13 @@ class _NoDestination(MessageRejected):
     """Declaring again may mend this one."""
 
 
-def _properties(message_id: str, headers: Headers) -> Basic.Properties:
+def _properties(message_id: str, headers: Headers, **more: Any) -> Basic.Properties:
     return Basic.Properties(
-        content_type=CONTENT_TYPE, delivery_mode=PERSISTENT, headers=headers, message_id=message_id
+        content_type=CONTENT_TYPE,
+        delivery_mode=PERSISTENT,
+        headers=headers,
+        message_id=message_id,
+        **more,
     )
 
 
@@ -142,15 +147,17 @@ class Publisher:
         while packet.id in self._unconfirmed_ids:
             await asyncio.sleep(0.001)
         self._unconfirmed_ids.add(packet.id)
-        headers = address.headers
-        is_usual = len(headers) == 1 and type(headers.get("type")) is str
+        headers, more = address.headers, address.properties
+        is_usual = len(headers) == 1 and type(headers.get("type")) is str and not more
         try:
             await channel.basic_publish(
                 packet.body,
                 exchange=address.exchange,
                 routing_key=address.routing_key,
-                properties=(_UsualProperties if is_usual else _properties)(packet.id, headers),
-                mandatory=True,
+                properties=(_UsualProperties if is_usual else _properties)(
+                    packet.id, headers, **more
+                ),
+                mandatory=address.is_mandatory,
                 wait=False,
             )
         except BROKER_ERRORS as error:
@@ -167,7 +174,8 @@ class Publisher:
             case amqp_errors.PublishError() if address.exchange:
                 return _NoDestination(
                     f"No queue is bound to the exchange {address.exchange!r} for the routing key "
-                    f"{address.routing_key!r}. Start a subscriber first, or check its bindings."
+                    f"{address.routing_key!r}. Start a subscriber first, check its bindings, or "
+                    "set `allow_no_subscribers: true`."
                 )
             case amqp_errors.PublishError():
                 return _NoDestination(

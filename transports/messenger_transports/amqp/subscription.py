@@ -160,6 +160,8 @@ class Subscription:
         properties = message.header.properties
         raw = properties.headers or {}
         delivery = Delivery(properties.message_id, message.body, _plain_headers(raw), tag)
+        if properties.message_type:
+            delivery.headers.setdefault("type", properties.message_type)
         if self._browsing:
             delivery.rejection = _rejection(raw)
         elif message.redelivered:

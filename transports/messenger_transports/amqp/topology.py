@@ -11,10 +11,12 @@ A queue's arguments cannot change once it exists, so changing them here needs ne
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import contains
 from typing import Any, NamedTuple
 
 from messenger.errors import MessageRejected
 from messenger.transport import Headers, Packet, TransportConfig, dead_letter_queue, suspect_queue
+from messenger_transports import topics
 from messenger_transports.amqp import ladder
 from messenger_transports.amqp.options import (
     AmqpOptions,
@@ -29,6 +31,7 @@ _DESTINATION = f"{LADDER_HEADER_PREFIX}to"
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_.:@#,/+ -]{1,80}")
 _LONGEST_KEY = 255
+_SYMFONY_NAME = "messages"
 
 # To the broker, a clean hand-back or a look at a parked message is a failed delivery, and 4.x
 # allows 20 by default. -1 would mean "none at all" on RabbitMQ 3.
@@ -67,14 +70,21 @@ class Address(NamedTuple):
     exchange: str
     routing_key: str
     headers: Headers
+    properties: dict[str, Any]
+    """Those besides the id, the content type and the delivery mode."""
+    is_mandatory: bool = True
 
 
 class Topology:
     def __init__(self, config: TransportConfig, options: AmqpOptions) -> None:
         self._delay = f"{config.require_app_name()}.delay.v1"
         self._options = options
+        self._peer = config.serializer if config.serializer in ("symfony", "celery") else None
         declared = options.queues or {}
-        self.queues = {q: declared.get(q, QueueOptions()) for q in config.queue_names(options)}
+        self.queues = {q: declared.get(q, QueueOptions()) for q in _queue_names(config, options)}
+        # The default queue has all of Celery's other tasks too, which a worker of ours would park.
+        is_celerys = self._peer == "celery" and options.queues is None
+        self.is_consumed = not is_celerys if options.consume is None else options.consume
         self._exchange_name, self._exchange = _exchange(config, options, self.queues)
         for name in (*self.queues, self._exchange_name or "none"):
             if not _VALID_NAME.fullmatch(name):
@@ -87,23 +97,24 @@ class Topology:
                 problem = "there is no `exchange` to bind this queue to"
                 raise config.error(problem, "options", "queues", name)
         self._first_queue = next(iter(self.queues), None)
-        self._default_key = self._exchange.default_publish_routing_key
-        if self._exchange.type == "direct" and self._first_queue and self._default_key is None:
-            is_bound_by_name = not self.queues[self._first_queue].binding_keys
-            self._default_key = self._first_queue if is_bound_by_name else None
+        self._default_key = self._default_routing_key()
         self._lanes = self._exchange_lanes()
 
     def address(self, packet: Packet, waited: float = 0) -> Address:
         """`waited` is how much of the packet's delay has already gone by."""
         queue = packet.queue or (None if self._exchange_name else self._first_queue)
         key = queue or self._routing_key(packet)
+        is_task = self._peer == "celery"
+        properties = {"correlation_id": packet.id, "content_encoding": "utf-8"} if is_task else {}
         if not packet.delay:
-            return Address("" if queue else self._exchange_name, key, packet.headers)
+            is_mandatory = bool(queue) or not self._options.allow_no_subscribers
+            exchange = "" if queue else self._exchange_name
+            return Address(exchange, key, packet.headers, properties, is_mandatory)
         # Even if its time is up, so that a slow declaration does not change what is refused.
         stops = ladder.stops(max(packet.delay - waited, 0.001), packet.leeway)
         headers = {**packet.headers, **dict.fromkeys(map(_rung_header, stops), "1")}
         headers[_DESTINATION] = queue or self._lane_for(key)
-        return Address(self._rung(stops[0]), key, headers)
+        return Address(self._rung(stops[0]), key, headers, properties)
 
     def for_work(self) -> Iterator[Declaration]:
         if self._exchange_name:
@@ -148,6 +159,8 @@ class Topology:
             for lane in (self._lane(self._exchange_name), *self._lanes):
                 yield _waiting_room(lane, 1, self._exchange_name)
                 yield _matching(due, lane, _DESTINATION, lane)
+            if self._options.allow_no_subscribers:
+                yield from self._lane_to_anyone(due)
         below = due
         for milliseconds in ladder.RUNGS:
             rung = self._rung(milliseconds)
@@ -162,24 +175,41 @@ class Topology:
     def _lane(self, name: str, kind: str = "exchange") -> str:
         return f"{self._delay}.to-{kind}.{name}"
 
-    def _exchange_lanes(self) -> dict[str, re.Pattern[str]]:
+    def _exchange_lanes(self) -> dict[str, list[str]]:
         """A lane for each of our queues, with the keys that reach it. Other keys share one more,
         so that a message that nobody takes holds up none that we know somebody does."""
         if not self._exchange_name or self._exchange.type not in ("direct", "topic"):
             return {}
-        as_regex = (
-            _topic_regex if self._exchange.type == "topic" else lambda key: re.escape(f".{key}")
-        )
         return {
-            f"{self._lane(self._exchange_name)}.for.{name}": re.compile(
-                "|".join(map(as_regex, self._binding_keys(name, queue))), re.DOTALL
-            )
+            f"{self._lane(self._exchange_name)}.for.{name}": self._binding_keys(name, queue)
             for name, queue in self.queues.items()
         }
 
     def _lane_for(self, key: str) -> str:
-        ours = (lane for lane, keys in self._lanes.items() if keys.fullmatch(f".{key}"))
-        return next(ours, self._lane(self._exchange_name))
+        reaches = topics.matches if self._exchange.type == "topic" else contains
+        ours = (lane for lane, keys in self._lanes.items() if reaches(keys, key))
+        kind = "anyone" if self._options.allow_no_subscribers else "exchange"
+        return next(ours, self._lane(self._exchange_name, kind))
+
+    def _lane_to_anyone(self, due: str) -> Iterator[Declaration]:
+        """A copy goes to a queue that drops it, so the lane never waits for a subscriber."""
+        lane, nobody = self._lane(self._exchange_name, "anyone"), f"{self._delay}.nobody"
+        yield Exchange(lane, "fanout")
+        yield Queue(nobody, {"x-queue-type": "classic", "x-message-ttl": 0})
+        yield Bind(lane, nobody)
+        yield Bind(lane, self._exchange_name, to_exchange=True)
+        yield _waiting_room(lane, 1, lane)
+        yield _matching(due, lane, _DESTINATION, lane)
+
+    def _default_routing_key(self) -> str | None:
+        """None leaves it to the message's name."""
+        if (given := self._exchange.default_publish_routing_key) is not None:
+            return given
+        unbound = [name for name, queue in self.queues.items() if not queue.binding_keys]
+        if self._peer == "symfony":
+            return "" if unbound or self._exchange.type != "topic" else None
+        is_by_name = self._exchange.type == "direct" and self._first_queue in unbound
+        return self._first_queue if is_by_name else None
 
     def _routing_key(self, packet: Packet) -> str:
         choices = (packet.routing_key, self._default_key, packet.subject)
@@ -189,10 +219,14 @@ class Topology:
         return key
 
     def _binding_keys(self, name: str, binding: Binding) -> list[str]:
-        return binding.binding_keys or [{"direct": name, "topic": "#"}.get(self._exchange.type, "")]
+        usual = {} if self._peer == "symfony" else {"direct": name, "topic": "#"}
+        return binding.binding_keys or [usual.get(self._exchange.type, "")]
 
     def _queue_arguments(self, name: str, queue: QueueOptions) -> dict[str, Any]:
         kind = queue.arguments.get("x-queue-type", self._options.queue_type)
+        if self._peer:  # Its own declaration fails if ours has any argument more.
+            return ({"x-queue-type": kind} if kind else {}) | queue.arguments
+        kind = kind or "quorum"
         arguments: dict[str, Any] = {
             "x-queue-type": kind,
             "x-dead-letter-exchange": dead_letter_queue(name),
@@ -204,11 +238,22 @@ class Topology:
         return arguments | queue.arguments
 
 
+def _queue_names(config: TransportConfig, options: AmqpOptions) -> list[str]:
+    if options.queues is None and config.serializer == "symfony":
+        return [split_path(config)[1] or _SYMFONY_NAME]
+    if options.queues is None and config.serializer == "celery":
+        return ["celery"]
+    return config.queue_names(options)
+
+
 def _exchange(
     config: TransportConfig, options: AmqpOptions, queues: dict[str, QueueOptions]
 ) -> tuple[str, ExchangeOptions]:
     """An empty name is the broker's default exchange, which reaches a queue by its name."""
     in_dsn = split_path(config)[1]
+    if config.serializer == "symfony":
+        exchange = options.exchange or ExchangeOptions()
+        return (in_dsn or _SYMFONY_NAME) if exchange.name is None else exchange.name, exchange
     if options.exchange is None:
         # Symfony's usual DSN ends in /messages. As a fanout it would mix all transports' queues.
         return in_dsn or "", ExchangeOptions(type="direct" if queues else "fanout")
@@ -216,12 +261,6 @@ def _exchange(
     if name is None:
         name = in_dsn or f"{config.app_name}.{config.name}"
     return name, options.exchange
-
-
-def _topic_regex(binding_key: str) -> str:
-    """Matches a routing key that has had a dot put before it."""
-    wildcards = {"*": r"\.[^.]*", "#": r"(?:\..*)?"}
-    return "".join(wildcards.get(word, re.escape(f".{word}")) for word in binding_key.split("."))
 
 
 def _rung_header(milliseconds: int) -> str:

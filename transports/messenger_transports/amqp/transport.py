@@ -35,7 +35,7 @@ class AmqpTransport:
         self._publisher = Publisher(self._publishing, self._topology, self._declarer)
         self._blocking: BlockingPublisher | None = None
         self._blocking_follows: object = None
-        self.queues = list(self._topology.queues)
+        self.queues = list(self._topology.queues) if self._topology.is_consumed else []
 
     async def send(self, packets: Sequence[Packet], timeout: float) -> list[TransportError | None]:
         return await self._publisher.send(packets, min(timeout, self._confirm_timeout))
@@ -75,7 +75,7 @@ class AmqpTransport:
             f"{queue.name} is a classic queue, which confirms a message before it is on disk. "
             "A crash of the broker can lose the newest."
             for queue in self._topology.for_work()
-            if isinstance(queue, Queue) and queue.arguments["x-queue-type"] == "classic"
+            if isinstance(queue, Queue) and queue.arguments.get("x-queue-type") in (None, "classic")
         ]
 
     async def count(self, queue: str) -> Counts:

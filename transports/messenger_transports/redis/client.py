@@ -103,6 +103,7 @@ class Client:
                 startup_nodes=nodes, require_full_coverage=False, **settings
             )
         host, port = await self._master()
+        settings["unix_socket_path"] = self._server.socket
         return aioredis.Redis(host=host, port=port, db=self._server.database, **settings)
 
     async def _master(self) -> Address:

@@ -10,10 +10,11 @@ from time import monotonic
 
 from messenger.threads import wait_for_event
 from messenger.transport import Delivery
+from messenger_transports import topics
 from messenger_transports.patience import FetchTimeout
 from messenger_transports.redis import scripts
 from messenger_transports.redis.client import Client
-from messenger_transports.redis.entries import read_entry
+from messenger_transports.redis.entries import read_entry, routing_key_of
 from messenger_transports.redis.options import Stream
 from messenger_transports.redis.server import MissingGroup
 
@@ -29,6 +30,7 @@ class RedisReceiver:
         streams: list[Stream],
         group: str,
         lease_ms: int,
+        foreign_lease_ms: int,
         create_groups: Callable[[], Awaitable[None]],
     ) -> None:
         self._client = client
@@ -36,6 +38,7 @@ class RedisReceiver:
         self._group = group
         self._consumer = f"{socket.gethostname()}-{os.getpid()}-{token_hex(4)}@{lease_ms}"
         self._lease_ms = lease_ms
+        self._foreign_lease_ms = foreign_lease_ms
         self._create_groups = create_groups
         self._stopped = asyncio.Event()
         self._tidy_at = 0.0
@@ -54,6 +57,11 @@ class RedisReceiver:
             if deliveries and self._stopped.is_set():  # The server took them while we waited.
                 await self.release(deliveries)
                 break
+            if not deliveries and not all(behind.values()):  # It found only others' messages.
+                if wait and monotonic() > deadline:
+                    break
+                behind = {}
+                continue
             if deliveries or (remaining := deadline - monotonic()) <= 0:
                 return deliveries
             # An idle server times a blocked read only ten times a second.
@@ -102,14 +110,28 @@ class RedisReceiver:
                 )
                 run = partial(self._client.run_after, wait)
             arguments = (self._group, self._consumer, self._lease_ms, room, int(tidy))
+            about_stream = (stream.kind, self._foreign_lease_ms)
             with self._timeout.attempt() as timeout:
-                entries, position, due_ms = await run(
-                    scripts.FETCH, stream, *arguments, timeout=timeout
+                entries, position, due_ms, keys = await run(
+                    scripts.FETCH, stream, *arguments, *about_stream, timeout=timeout
                 )
-            deliveries += [read_entry(stream, entry) for entry in entries]
+            taken = [read_entry(stream, entry) for entry in entries]
+            deliveries += await self._bound(taken, keys) if keys else taken
             positions[stream.key] = position
             next_due = next_due if due_ms < 0 else min(next_due, due_ms / 1000)
         return deliveries, positions, next_due
+
+    async def _bound(self, deliveries: list[Delivery], keys: list[bytes]) -> list[Delivery]:
+        """A group reads all of a stream, so it acknowledges what its binding keys do not match."""
+        binding_keys = [key.decode(errors="replace") for key in keys]
+        unwanted = {
+            delivery
+            for delivery in deliveries
+            if (key := routing_key_of(delivery)) is not None
+            and not topics.matches(binding_keys, key)
+        }
+        await self.ack(list(unwanted))
+        return [delivery for delivery in deliveries if delivery not in unwanted]
 
     async def _settle(self, action: str, deliveries: Sequence[Delivery]) -> None:
         for stream in self._streams:

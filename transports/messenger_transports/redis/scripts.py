@@ -4,10 +4,14 @@ A stream entry has the fields `id`, `headers` (JSON) and `body`. A delayed messa
 sorted set, scored by when it is due on the server's clock: a 32-character token, the id as JSON, a
 line feed, the headers, a line feed, the body. A script does not roll back, so each adds before it
 removes. KEYS are always a stream and its sorted set.
+
+On Symfony's stream an entry has one field, `message`, and a delayed member is that field's value.
 """
 
 PRELUDE = """
 local stream, delayed = KEYS[1], KEYS[2]
+local foreign_lease = 0
+local function bindings_key(group) return '{' .. stream .. '}:bindings:' .. group end
 local function now()
     local time = redis.call('TIME')
     return time[1] * 1000 + math.floor(time[2] / 1000)
@@ -32,7 +36,7 @@ local function lapsed(group, lease, limit)
     local idle = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', limit + 2000)
     for _, pending in ipairs(idle) do
         -- A consumer's name ends in its own lease, which may be longer than ours.
-        local theirs = tonumber(string.match(pending[2], '@(%d+)$')) or 0
+        local theirs = tonumber(string.match(pending[2], '@(%d+)$')) or foreign_lease
         if #found < limit and pending[3] >= theirs then found[#found + 1] = pending end
     end
     return found
@@ -57,10 +61,19 @@ end
 """
 
 SEND = f"""{PRELUDE}
--- ARGV: is shared, then the messages in one string, as each argument costs the client dearly.
--- Each is a delay in ms, three lengths, and the id (or the member's head), headers and body.
-if ARGV[1] == '1' and next(groups()) == nil then return 0 end
-local packed, at = ARGV[2], 1
+-- ARGV: the kind of stream, the binding keys that the sender believes it to have, and the messages
+-- in one string, as each argument costs the client dearly. Each is a delay in ms, three lengths,
+-- and the id (or the member's head), headers and body. Gives 1, or the real keys if they differ.
+if ARGV[1] ~= 'own' then
+    local all = {{}}
+    for name in pairs(groups()) do
+        local keys = redis.call('SMEMBERS', bindings_key(name))
+        for _, key in ipairs(#keys > 0 and keys or {{'#'}}) do all[#all + 1] = key .. '\\n' end
+    end
+    table.sort(all)
+    if table.concat(all) ~= ARGV[2] then return table.concat(all) end
+end
+local packed, at = ARGV[3], 1
 while at <= #packed do
     local delay, id_size, headers_size, body_size, id_at = struct.unpack('>dI4I4I4', packed, at)
     local headers_at, body_at = id_at + id_size, id_at + id_size + headers_size
@@ -68,7 +81,10 @@ while at <= #packed do
     local id = string.sub(packed, id_at, headers_at - 1)
     local headers = string.sub(packed, headers_at, body_at - 1)
     local body = string.sub(packed, body_at, at - 1)
-    if delay == 0 then
+    if ARGV[1] == 'symfony' then
+        if delay == 0 then redis.call('XADD', stream, '*', 'message', body)
+        else redis.call('ZADD', delayed, now() + delay + 1, body) end
+    elseif delay == 0 then
         redis.call('XADD', stream, '*', 'id', id, 'headers', headers, 'body', body)
     else
         redis.call('ZADD', delayed, now() + delay + 1, id .. '\\n' .. headers .. '\\n' .. body)
@@ -78,24 +94,44 @@ return 1
 """
 
 CREATE_GROUP = f"""{PRELUDE}
-if groups()[ARGV[1]] then return 1 end
-if ARGV[2] == '0' then return 0 end
-redis.call('XGROUP', 'CREATE', stream, ARGV[1], '0', 'MKSTREAM')
+-- ARGV: the group, what may be done ('look', 'add' or 'replace'), and its binding keys. A group
+-- with none takes everything. Only `setup` takes a key away, as newer workers may want it.
+local exists, bindings = groups()[ARGV[1]], bindings_key(ARGV[1])
+if ARGV[2] == 'look' then return exists and 1 or 0 end
+if exists and ARGV[2] == 'add' then
+    if redis.call('EXISTS', bindings) == 1 then
+        for i = 3, math.max(#ARGV, 3) do -- A full server refuses even an SADD that adds nothing.
+            local key = ARGV[i] or '#'
+            local is_new = redis.call('SISMEMBER', bindings, key) == 0
+            if is_new then redis.call('SADD', bindings, key) end
+        end
+    end
+    return 1
+end
+if not exists then redis.call('XGROUP', 'CREATE', stream, ARGV[1], '0', 'MKSTREAM') end
+redis.call('DEL', bindings)
+if #ARGV > 2 then redis.call('SADD', bindings, unpack(ARGV, 3)) end
 return 1
 """
 
 FETCH = f"""{PRELUDE}
--- Gives the entries; and if there are none, the last id to wait behind and the ms until one is due.
+-- Gives the entries; if there are none, the last id to wait behind and the ms until one is due;
+-- and the group's binding keys.
 local group, consumer, lease, limit, tidy = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5]
-local is_full = false
-for _, member in ipairs(redis.call('ZRANGEBYSCORE', delayed, '-inf', now(), 'LIMIT', 0, limit)) do
+local kind, is_full = ARGV[6], false
+-- A PHP worker never renews its hold on a message.
+if kind == 'symfony' then foreign_lease = tonumber(ARGV[7]) end
+local function entry_of(member)
+    if kind == 'symfony' then return 'message', member end
     local id_end = string.find(member, '\\n', 1, true)
     local headers_end = string.find(member, '\\n', id_end + 1, true)
-    -- A full server refuses this, and must still let workers drain it.
-    local added = redis.pcall('XADD', stream, '*',
-        'id', cjson.decode(string.sub(member, 33, id_end - 1)),
+    return 'id', cjson.decode(string.sub(member, 33, id_end - 1)),
         'headers', string.sub(member, id_end + 1, headers_end - 1),
-        'body', string.sub(member, headers_end + 1))
+        'body', string.sub(member, headers_end + 1)
+end
+for _, member in ipairs(redis.call('ZRANGEBYSCORE', delayed, '-inf', now(), 'LIMIT', 0, limit)) do
+    -- A full server refuses this, and must still let workers drain it.
+    local added = redis.pcall('XADD', stream, '*', entry_of(member))
     is_full = type(added) == 'table'
     if is_full then break end
     redis.call('ZREM', delayed, member)
@@ -119,9 +155,13 @@ if tidy == '1' then
         end
     end
 end
-if #entries > 0 then return {{entries, '', -1}} end
+if #entries > 0 then
+    local keys = kind ~= 'own' and redis.call('SMEMBERS', bindings_key(group)) or {{}}
+    return {{entries, '', -1, keys}}
+end
 local due = not is_full and redis.call('ZRANGE', delayed, 0, 0, 'WITHSCORES')[2]
-return {{entries, groups()[group]['last-delivered-id'], due and math.max(due - now(), 0) or -1}}
+local due_in = due and math.max(due - now(), 0) or -1
+return {{entries, groups()[group]['last-delivered-id'], due_in, {{}}}}
 """
 
 SETTLE = f"""{PRELUDE}{TRIM}

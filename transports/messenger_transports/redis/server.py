@@ -8,7 +8,7 @@ from redis import exceptions as errors
 
 from messenger.errors import TransportError, TransportUnavailable
 from messenger.transport import TransportConfig
-from messenger_transports.redis.options import RedisOptions, read_path
+from messenger_transports.redis.options import TLS_SCHEMES, RedisOptions, read_path
 
 Address = tuple[str, int]
 
@@ -41,9 +41,11 @@ class Server:
         given = ((dsn.host or "localhost", dsn.port), *dsn.other_hosts)
         self.hosts = [(host, port or usual_port) for host, port in given]
         self.name = "Redis at " + ",".join(f"{host}:{port}" for host, port in self.hosts)
+        self.database, _, _, self.socket = read_path(config, options)
+        if self.socket:
+            self.name = f"Redis at {self.socket}"
         self.is_cluster = options.cluster
         self.has_sentinels = bool(options.sentinel_master)
-        self.database = read_path(config, options).database
         self._options = options
         self._common: dict[str, Any] = {"protocol": 2, **_tls(config, options)}
         # Symfony writes a lone password where the user would be.
@@ -59,6 +61,9 @@ class Server:
         """A blocking one, not yet open. Unlike a client, it never sends a command twice."""
         settings |= {"socket_timeout": timeout}
         settings["socket_connect_timeout"] = min(timeout, CONNECT_TIMEOUT)
+        if self.socket:
+            on_socket: Any = redis.UnixDomainSocketConnection
+            return on_socket(path=self.socket, **settings)
         kind: Any = redis.SSLConnection if settings.pop("ssl", False) else redis.Connection
         return kind(host=address[0], port=address[1], **settings)
 
@@ -138,7 +143,7 @@ def _tls(config: TransportConfig, options: RedisOptions) -> dict[str, Any]:
         "ssl_certfile": options.cert,
         "ssl_keyfile": options.key,
     }
-    if config.dsn.scheme not in ("rediss", "valkeys"):
+    if config.dsn.scheme not in TLS_SCHEMES:
         if any(files.values()):
             raise config.error("redis:// is not encrypted. Write rediss:// for TLS", "options")
         return {}
