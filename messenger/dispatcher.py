@@ -89,14 +89,17 @@ class Dispatcher:
     ) -> None:
         """`given` is what any handler may ask for."""
         self.name = name
-        self.policy = policy
         self.sender = sender
         self._handlers = [h for h in handlers if h.options.bus in (None, name)]
         self._given = given
         self._workflows = workflows
         self._lifecycle = lifecycle
-        self._is_bare = not policy.middleware and not lifecycle.watches_sends
         self._handlers_by_class: dict[tuple[type, str | None], list[Handler]] = {}
+        self.follow(policy)
+
+    def follow(self, policy: BusPolicy) -> None:
+        self.policy = policy
+        self._is_bare = not policy.middleware and not self._lifecycle.watches_sends
         self._async_stack = compose(policy.middleware, partial(self._deliver, blocking=False))
         self._blocking_stack = compose(policy.middleware, partial(self._deliver, blocking=True))
         self._worker_stack = compose(policy.middleware, self._handle_received)

@@ -27,7 +27,7 @@ class Infrastructure:
         self.failure_transports = {
             each.failure_transport for each in levels if each.failure_transport
         }
-        configs = {name: self._config(name) for name in settings.transports}
+        self.configs = configs = {name: self._config(name) for name in settings.transports}
         self.dsns = {name: config.dsn for name, config in configs.items()}
         self.transports = {name: self._link(config) for name, config in configs.items()}
         """None is a `sync://` one."""

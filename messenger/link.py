@@ -5,9 +5,9 @@ import atexit
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from time import monotonic, time
 from weakref import WeakSet, finalize
@@ -71,6 +71,16 @@ class Link:
         """Only for use on the I/O loop."""
         self._in_use = True
         return self._transport
+
+    @contextmanager
+    def replaced_by(self, transport: Transport) -> Iterator[None]:
+        """For a test. The real transport keeps its connections meanwhile."""
+        real = self._build, self._transport, self._try_send, self._in_use
+        self._build, self._transport, self._try_send = lambda: transport, transport, None
+        try:
+            yield
+        finally:
+            self._build, self._transport, self._try_send, self._in_use = real
 
     def check(self, packet: Packet) -> None:
         if packet.queue is not None and packet.queue not in self.queues:

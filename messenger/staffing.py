@@ -16,19 +16,7 @@ def build_worker(
     application: Application, transports: Sequence[str], options: WorkerOptions
 ) -> Worker:
     limits, code = Limits(options), application.code
-    sources = [
-        Source(
-            link,
-            queue,
-            code.retry_strategies[link.name],
-            application.failure_links[link.name],
-            holds_failures=link.name in application.failure_transports,
-            timeout=application.settings.transports[link.name].timeout,
-            rate_limit=application.rate_limiters[link.name],
-        )
-        for link in application.links_named(transports, with_failures=False)
-        for queue in link.queues
-    ]
+    sources = sources_of(application, transports)
     if wanted := options.get("queues"):
         sources = _only_queues(sources, [wanted] if isinstance(wanted, str) else wanted)
     if not sources:
@@ -39,10 +27,30 @@ def build_worker(
                 "no handler was found, so a worker would park every message. List the "
                 "modules that hold your @handler functions here"
             )
-    tally = Tally(application.ledger, application.batches)
-    workshop = Workshop(code.catalog, code.dispatchers, code.engine, tally)
+    workshop = workshop_of(application)
     chores = application.chores(Host(offload_for_caller, (sources[0].link, sources[0].queue)))
     return Worker(sources, workshop, chores, limits, application.settings.stop_signals)
+
+
+def sources_of(application: Application, transports: Sequence[str]) -> list[Source]:
+    return [
+        Source(
+            link,
+            queue,
+            application.code.retry_strategies[link.name],
+            application.failure_links[link.name],
+            holds_failures=link.name in application.failure_transports,
+            timeout=application.settings.transports[link.name].timeout,
+            rate_limit=application.rate_limiters[link.name],
+        )
+        for link in application.links_named(transports, with_failures=False)
+        for queue in link.queues
+    ]
+
+
+def workshop_of(application: Application) -> Workshop:
+    code, tally = application.code, Tally(application.ledger, application.batches)
+    return Workshop(code.catalog, code.dispatchers, code.engine, tally)
 
 
 def _only_queues(sources: list[Source], wanted: Sequence[str]) -> list[Source]:

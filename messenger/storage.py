@@ -4,8 +4,8 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from hashlib import blake2b
 from itertools import count
 from math import inf
@@ -72,6 +72,18 @@ class Storage:
             self._store = self._store or self._build()
         return self._store
 
+    @contextmanager
+    def replaced_by(self, store: Store) -> Iterator[None]:
+        """For a test. The real store keeps its connections meanwhile."""
+        real, renewals = (self._build, self._store), set(self._renewals)
+        self._build, self._store, self._calibrated = lambda: store, store, -inf
+        try:
+            yield
+        finally:
+            for renewal in set(self._renewals) - renewals:
+                self.drop(renewal)
+            (self._build, self._store), self._calibrated = real, -inf
+
     def now(self) -> float:
         """The store's clock, which is the same for all workers."""
         if monotonic() - self._calibrated > _CALIBRATE_EVERY:
@@ -105,6 +117,14 @@ class Storage:
     def drop(self, renewal: Renewal) -> None:
         with self._changed:
             self._renewals.pop(renewal, None)
+
+    def renew_now(self) -> float:
+        """For whoever moves the clock. Gives how far it may move before this is needed again."""
+        with self._changed:
+            renewals = dict(self._renewals)
+        for renewal in renewals:
+            renewal()
+        return min((gap for _, gap in renewals.values()), default=inf)
 
     def close(self) -> None:
         if self._store is not None:

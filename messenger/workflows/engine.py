@@ -59,6 +59,8 @@ class Engine:
         self.batches = batches
         self.uniques = UniqueKeys(ledger.storage)
         self.tools = Tools(outlets, ledger, self.uniques, lifecycle, self._run_inline)
+        self.watcher: Callable[[Plan, Status], None] | None = None
+        """A test's, told of each plan that has been launched, whole."""
         self._catalog = catalog
         self._buses = buses
 
@@ -72,7 +74,8 @@ class Engine:
             )
         if isinstance(workflow, Addition):
             return envelope.with_status(await self._add(envelope, planner, host))
-        if isinstance(workflow, Batch) and not (hold or host.home or envelope.last(UniqueStamp)):
+        is_needed_whole = hold or host.home or self.watcher or envelope.last(UniqueStamp)
+        if isinstance(workflow, Batch) and not is_needed_whole:
             plan = await planner.empty_batch()
             more = planner.chunks(workflow.members)
             plan.members = await _first(more, workflow.members)
@@ -86,7 +89,10 @@ class Engine:
 
     async def launch(self, plan: Plan, host: Host = CALLER, *, repeats: bool = False) -> Status:
         """`repeats` says that the caller will launch it again unless this returns."""
-        return await self._with_launcher(host, lambda go: go.launch(plan, Sequel()), repeats)
+        status = await self._with_launcher(host, lambda go: go.launch(plan, Sequel()), repeats)
+        if self.watcher:
+            self.watcher(plan, status)
+        return status
 
     async def pay(self, sheet: Sheet) -> None:
         await self._with_launcher(CALLER, lambda launcher: launcher.pay(sheet), repeats=True)
