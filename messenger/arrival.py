@@ -30,7 +30,7 @@ def read_stamps(headers: Headers, state: wire.State) -> tuple[Stamp, ...]:
     plain = {
         name: value
         for name, value in headers.items()
-        if name not in wire.OURS and isinstance(value, str | int)
+        if name != wire.TYPE and not name.startswith(wire.STATE) and isinstance(value, str | int)
     }
     correlation, causation = plain.pop(wire.CORRELATION, None), plain.pop(wire.CAUSATION, None)
     if correlation or causation:

@@ -17,7 +17,6 @@ STATE = "x-messenger"
 FAILURE = "x-messenger-failure"
 CORRELATION = "x-correlation-id"
 CAUSATION = "x-causation-id"
-OURS = (TYPE, STATE, FAILURE)
 
 MAX_BYTES = 8 * 1024
 # Kept free at dispatch, so that there is always room to say why a message failed.

@@ -12,7 +12,15 @@ from pathlib import Path
 import pytest
 import redis
 
-from messenger import Bus, ConfigurationError, Context, Message, MessageRejected, handler
+from messenger import (
+    Bus,
+    ConfigurationError,
+    Context,
+    HeadersStamp,
+    Message,
+    MessageRejected,
+    handler,
+)
 from messenger import transport as ports
 from messenger.serializers import RawMessage
 from support.rabbit import publish
@@ -64,6 +72,7 @@ def test_the_type_is_the_header_else_the_property_else_the_default(
     publish(amqp_url, queue, b"not JSON", None)
     drain(bus)
     assert [type(message) for message, _ in runs] == [Refund, Refund, Receipt]
+    assert [context.envelope.last(HeadersStamp) for _, context in runs] == [None] * 3
     assert [(m.type, m.body) for m in bus.failed.show()] == [("shop.send_receipt", b"not JSON")]
 
 
