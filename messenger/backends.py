@@ -8,7 +8,8 @@ from messenger.errors import ConfigurationError, suggest
 from messenger.store import Store
 from messenger.transport import Transport, TransportConfig
 
-SYNC_SCHEME = "sync"
+DEFERRED_SCHEME = "deferred"
+INLINE_SCHEMES = ("sync", DEFERRED_SCHEME)
 ENTRY_POINT_GROUP = "messenger.transports"
 
 _REDIS_SCHEMES = "redis rediss valkey valkeys redis+socket unix"
@@ -76,7 +77,7 @@ def _serving(config: TransportConfig) -> Backend:
 
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if scheme not in installed.names:
-        known = {*_BUILT_IN, SYNC_SCHEME, *installed.names}
+        known = {*_BUILT_IN, *INLINE_SCHEMES, *installed.names}
         raise config.error(f"no transport serves {scheme}://. {suggest(scheme, known)}", "dsn")
     return cast(Backend, installed[scheme].load())
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -112,7 +112,7 @@ class Dispatcher:
             if not route.runs_inline:
                 return self.sender.send_blocking(envelope, route)
             handlers = self.handlers_for(type(envelope.message), route.sync_transport)
-            if not any(handler.needs_loop for handler in handlers):
+            if not (route.is_deferred or any(handler.needs_loop for handler in handlers)):
                 return self._dispatch_without_loop(envelope)
         return run_blocking(self._dispatch(self._blocking_stack, envelope))
 
@@ -250,7 +250,7 @@ class Dispatcher:
                 envelope = envelope.with_status(hold.holder.status)
                 if held.runs_inline or not route.runs_inline:
                     return envelope
-                return await self._handle(envelope, route.sync_transport)
+                return await self._handle_here(envelope, route)
         if envelope.stamps and envelope.last(UniqueStamp):
             return await self._deliver_unique(envelope, route)
         if route.links:
@@ -262,6 +262,12 @@ class Dispatcher:
                 message, host = envelope.message, _attempt.get()[0].host
                 name = wire_name(type(message))
                 await self._lifecycle.sent(envelope.id, name, message, route.links, host)
+        return await self._handle_here(envelope, route)
+
+    async def _handle_here(self, envelope: AnyEnvelope, route: Route) -> AnyEnvelope:
+        if route.waits_for_response:
+            send = self.sender.plan(envelope, replace(route, links=()))
+            return envelope.with_status(await self._workflows.launch(send, CALLER))
         return await self._handle(envelope, route.sync_transport) if route.runs_inline else envelope
 
     async def _deliver_unique(self, envelope: AnyEnvelope, route: Route) -> AnyEnvelope:
@@ -270,11 +276,9 @@ class Dispatcher:
             if (status := await self._workflows.launch(send, host)) is Status.DUPLICATE:
                 return envelope.with_status(status)
             envelope = envelope.with_status(status, tuple(link.sent_stamp for link in route.links))
-            return (
-                await self._handle(envelope, route.sync_transport)
-                if route.runs_inline
-                else envelope
-            )
+            return await self._handle_here(envelope.without(UniqueStamp), route)
+        if route.waits_for_response:
+            return await self._handle_here(envelope, route)
         uniques = self._workflows.uniques
         assert send.unique is not None
         if not await uniques.claim(send.unique, send.id, resuming=host.home is not None):

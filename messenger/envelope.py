@@ -39,6 +39,8 @@ class Status(StrEnum):
     """Every transport on its route has confirmed it."""
     HANDLED = "handled"
     """Its handlers ran in this process."""
+    DEFERRED = "deferred"
+    """Its handlers will run in this process, once the response has been sent."""
     SKIPPED = "skipped"
     """`when=False`, a middleware or `Discard` stopped it."""
     DUPLICATE = "duplicate"

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from messenger.backends import SYNC_SCHEME, find_backend
+from messenger.backends import DEFERRED_SCHEME, INLINE_SCHEMES, find_backend
+from messenger.deferred import Deferral
 from messenger.dsn import Dsn
 from messenger.errors import ConfigurationError, RoutingError, require, suggest
 from messenger.link import Link
@@ -30,9 +31,14 @@ class Infrastructure:
         self.configs = configs = {name: self._config(name) for name in settings.transports}
         self.dsns = {name: config.dsn for name, config in configs.items()}
         self.transports = {name: self._link(config) for name, config in configs.items()}
-        """None is a `sync://` one."""
+        """None is a `sync://` or a `deferred://` one."""
         self.links = {name: link for name, link in self.transports.items() if link}
         self.failure_links = {name: self._failure_link(name) for name in self.links}
+        deferred = [name for name, dsn in self.dsns.items() if dsn.scheme == DEFERRED_SCHEME]
+        homes = [link for link in self.links_named((), with_failures=False) if link.queues]
+        self.deferral = Deferral(
+            {name: self._failure_link(name) for name in deferred}, next(iter(homes), None)
+        )
         for key, senders in settings.routing.items():
             with origin.at("routing", getattr(key, "__name__", None) or str(key)):
                 for sender in senders:
@@ -53,7 +59,8 @@ class Infrastructure:
             if name not in self.transports:
                 raise RoutingError(f"There is no transport {name!r}. {suggest(name, self.links)}")
             if name not in self.links:
-                raise RoutingError(f"{name!r} is a sync:// transport, so it has no queue.")
+                scheme = self.dsns[name].scheme
+                raise RoutingError(f"{name!r} is a {scheme}:// transport, so it has no queue.")
         every = [
             name for name in self.links if with_failures or name not in self.failure_transports
         ]
@@ -89,7 +96,7 @@ class Infrastructure:
             )
 
     def _link(self, config: TransportConfig) -> Link | None:
-        if config.dsn.scheme == SYNC_SCHEME:
+        if config.dsn.scheme in INLINE_SCHEMES:
             return None
         settings, transport = self.settings, self.settings.transports[config.name]
         with self.origin.at("transports", config.name, "dsn"):

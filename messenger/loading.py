@@ -78,7 +78,9 @@ class Loader:
                 strategies[name] = transport.retry_strategy.resolved()
         buses: dict[str | None, Dispatcher] = {}
         lifecycle = Lifecycle(handlers, lambda *event: buses[None].notify(*event))
-        engine = Engine(base.outlets, base.ledger, lifecycle, self._catalog, buses, batches)
+        engine = Engine(
+            base.outlets, base.ledger, lifecycle, self._catalog, buses, batches, base.deferral.take
+        )
         for name in base.buses:
             buses[name] = self._dispatcher(name, shared, handlers, engine)
         buses[None] = buses[base.default_bus]
@@ -144,6 +146,7 @@ class Loader:
             name,
             self._routing,
             self._base.transports,
+            deferred=self._base.deferral.failure_links.keys(),
             is_default_bus=name == self._base.default_bus,
             sends=sends,
             allow_no_senders=defaults.allow_no_senders,

@@ -1,7 +1,7 @@
 """Deciding where one bus's envelope goes, and sending it there."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from messenger.events import LifecycleEvent
 from messenger.link import Link, SendResult
 from messenger.message import wire_name
 from messenger.plans import Send
+from messenger.response import AfterResponse
 from messenger.routing import Routing
 from messenger.stamps import (
     CauseStamp,
@@ -36,6 +37,11 @@ _GROWTH = 2 * wire.MAX_BYTES
 class Route:
     links: tuple[Link, ...] = ()
     sync_transport: str | None = None
+    is_deferred: bool = False
+
+    @property
+    def waits_for_response(self) -> bool:
+        return self.is_deferred and AfterResponse.is_collecting()
 
     @property
     def runs_inline(self) -> bool:
@@ -49,16 +55,18 @@ class Sender:
         routing: Routing,
         transports: Mapping[str, Link | None],
         *,
+        deferred: Collection[str],
         is_default_bus: bool,
         sends: bool,
         allow_no_senders: bool,
     ) -> None:
-        """In `transports`, None is a `sync://` one."""
+        """In `transports`, None is a `sync://` one, or one of the `deferred`."""
         self.bytes_encoded = 0
         self._bus = bus
         self._name_on_wire = None if is_default_bus else bus
         self._routing = routing
         self._transports = transports
+        self._deferred = deferred
         self._sends = sends
         self._allow_no_senders = allow_no_senders
         self._routes: dict[type, Route] = {}
@@ -90,10 +98,8 @@ class Sender:
                     f"There is no transport {name!r}. {suggest(name, self._transports)}"
                 )
         chosen = {name: self._transports[name] for name in names if self._sends}
-        return Route(
-            links=tuple(link for link in chosen.values() if link),
-            sync_transport=next((name for name, link in chosen.items() if not link), None),
-        )
+        inline = next((name for name, link in chosen.items() if not link), None)
+        return Route(tuple(filter(None, chosen.values())), inline, inline in self._deferred)
 
     def _check_inline(self, envelope: AnyEnvelope, route: Route) -> None:
         if route.sync_transport:

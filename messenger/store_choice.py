@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from messenger.backends import SYNC_SCHEME, find_store, store_kind
+from messenger.backends import INLINE_SCHEMES, find_store, store_kind
 from messenger.dsn import Dsn
 from messenger.errors import ConfigurationError
 from messenger.settings.loader import Origin
@@ -18,7 +18,7 @@ _MEMORY = "in-memory"
 def choose_store(
     settings: Settings, origin: Origin, transports: Mapping[str, TransportConfig]
 ) -> Storage:
-    queued = [config for config in transports.values() if config.dsn.scheme != SYNC_SCHEME]
+    queued = [config for config in transports.values() if config.dsn.scheme not in INLINE_SCHEMES]
     lease = min((c.lease() for c in queued), default=TransportOptions().lease)
 
     def config_of(dsn: str) -> TransportConfig:

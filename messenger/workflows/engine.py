@@ -32,7 +32,7 @@ from messenger.stamps import (
 from messenger.steps import Addition, Amendment, Batch
 from messenger.unique import UniqueKeys
 from messenger.workflows.batches import Batches
-from messenger.workflows.launcher import Launcher, Tools
+from messenger.workflows.launcher import Defer, InlineFailure, Launcher, Tools
 from messenger.workflows.ledger import Ledger
 from messenger.workflows.outlets import Outlets, headers_for
 from messenger.workflows.planner import Planner
@@ -53,6 +53,7 @@ class Engine:
         catalog: Catalog,
         buses: Mapping[str | None, Dispatcher],
         batches: Batches,
+        defer: Defer,
     ) -> None:
         """In `buses`, None is the default one."""
         self.ledger = ledger
@@ -63,6 +64,7 @@ class Engine:
         """A test's, told of each plan that has been launched, whole."""
         self._catalog = catalog
         self._buses = buses
+        self._defer = defer
 
     async def start(self, envelope: Envelope[Any], bus: Dispatcher, host: Host) -> Envelope[Any]:
         """Dispatch a workflow. From a worker's `host` it is a follow-on, and may be repeated."""
@@ -143,6 +145,8 @@ class Engine:
     async def _run_inline(
         self, launcher: Launcher, send: Send, sequel: Sequel, failure: Failure | None
     ) -> Sequel | None:
+        if self._defer(self.tools, launcher, send, sequel, failure):
+            return None
         batch = await self.batches.afind(sequel.batch) if sequel.batch else None
         attempt, name = Attempt(launcher.host), send.headers[wire.TYPE]
         try:
@@ -166,6 +170,9 @@ class Engine:
         if not attempt.errors:
             return amended(sequel, attempt.amendments)
         error = next(iter(attempt.errors.values()))
+        others = {h.digest for h in bus.handlers_for(type(message)) if h not in attempt.errors}
+        skip = frozenset(() if None in attempt.errors else others)
+        launcher.failures.append(InlineFailure(send, sequel, attempt.errors, skip))
         record = await in_thread(self.ledger.find, sequel.batch) if sequel.batch else None
         if record and record.allow_failures and sequel.member is not None:
             logger.error("%s of the batch %s failed.", name, record.id, exc_info=error)

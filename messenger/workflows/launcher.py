@@ -5,7 +5,7 @@ Each step here can be repeated after a crash: ids are fixed in the plan, and a m
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Protocol
 from messenger import headers as wire
 from messenger.envelope import Status
 from messenger.errors import MessengerError, StoreError, describe, is_passing
+from messenger.handlers.handler import Handler
 from messenger.handlers.host import Host
 from messenger.handlers.lifecycle import Lifecycle
 from messenger.loops import in_thread
@@ -41,6 +42,19 @@ class RunInline(Protocol):
         """Handle it here and now. If it succeeded, give what is to follow."""
 
 
+Defer = Callable[["Tools", "Launcher", Send, Sequel, Failure | None], bool]
+"""Says whether it has taken an inline message, to launch it again later."""
+
+
+@dataclass(frozen=True)
+class InlineFailure:
+    send: Send
+    sequel: Sequel
+    errors: Mapping[Handler | None, BaseException]
+    skip: frozenset[str]
+    """Digests of the handlers that a replay is not for."""
+
+
 @dataclass(frozen=True)
 class Tools:
     outlets: Outlets
@@ -61,6 +75,7 @@ class Launcher:
         self.status = Status.HANDLED
         self.errors: list[BaseException] = []
         """Of what ran inline."""
+        self.failures: list[InlineFailure] = []
         self._tools = tools
         self._ledger = tools.ledger
         self._repeats = repeats
