@@ -11,6 +11,7 @@ from time import monotonic
 from types import FrameType
 
 from messenger.admin import risks
+from messenger.errors import TransportError
 from messenger.events import LifecycleEvent, WorkerStarted, WorkerStopped
 from messenger.loops import acall_io, new_event_loop, start_io
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
@@ -140,8 +141,9 @@ class Worker:
             for feed in self.feeds:
                 await acall_io(feed.open())
             for link in dict.fromkeys(source.link for source in self.sources):
-                for risk in await acall_io(risks(link)):
-                    logger.warning("%s", risk)
+                with suppress(TransportError):  # It has connected, so this is an outage.
+                    for risk in await acall_io(risks(link)):
+                        logger.warning("%s", risk)
 
         self._on_wakeup()
         connecting = asyncio.create_task(connect())

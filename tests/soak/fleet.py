@@ -31,6 +31,10 @@ class Fleet:
         self._workers[index] = self._start()
 
     def check(self):
+        for index, worker in enumerate(self._workers):
+            # One that finds no broker at its start says so and exits, for its manager to restart.
+            if worker.poll() == 1 and not (self._folder / f"started{worker.pid}").exists():
+                self._workers[index] = self._start()
         assert all(worker.poll() is None for worker in self._workers), self.log()
 
     def memory(self):

@@ -2,8 +2,9 @@
 
 import os
 from functools import cache
+from pathlib import Path
 
-from messenger import Context, Message, handler
+from messenger import Context, Message, WorkerStarted, handler
 
 LEDGER_VARIABLE = "SOAK_LEDGER"
 RETRIES = 3
@@ -18,6 +19,11 @@ class Work(Message, name="work"):
 @cache
 def _ledger():
     return os.open(os.environ[LEDGER_VARIABLE], os.O_WRONLY | os.O_APPEND)
+
+
+@handler
+def say_started(event: WorkerStarted):
+    Path(f"started{os.getpid()}").touch()
 
 
 @handler
