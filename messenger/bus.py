@@ -3,13 +3,14 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cached_property
 from traceback import walk_stack
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, cast
 
 from messenger import admin
 from messenger.application import Application
@@ -34,6 +35,9 @@ from messenger.worker.worker import Worker
 from messenger.workflows.batches import Batches
 
 M = TypeVar("M")
+
+framework_bus: ContextVar[Callable[[], "Bus"] | None] = ContextVar("messenger.bus", default=None)
+"""Set by a framework that runs our command: its own bus then stands for the usual file."""
 
 
 class Bus:
@@ -74,8 +78,12 @@ class Bus:
 
         With no path: `MESSENGER_CONFIG`, else `config/messenger.yaml`, else `messenger.yaml`.
         """
-        default = cls.__new__(cls)
-        default._wire(*load_file(find_file(path)))
+        if path is None and (find := framework_bus.get()):
+            default = cast(Self, find())
+            default.check()
+        else:
+            default = cls.__new__(cls)
+            default._wire(*load_file(find_file(path)))
         return default if bus is None else default.named(bus)
 
     def named(self, name: str) -> Self:

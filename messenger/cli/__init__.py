@@ -30,11 +30,11 @@ app.command()(debug.debug)
 app.add_typer(make.app, name="make")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, name: str = "messenger") -> None:
     for library in ("aiormq", "aio_pika", "amqp"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     try:
-        app(prog_name="messenger")
+        app(arguments, prog_name=name)
     except MessengerError as error:
         print_error(" ".join([str(error), *getattr(error, "__notes__", ())]))
         sys.exit(1)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from messenger.bus import framework_bus
 from messenger.errors import ConfigurationError, MessengerError
 from messenger.settings.document import read
 from messenger.settings.loader import find_file
@@ -30,6 +31,9 @@ class Layout:
     @classmethod
     def find(cls, config: Path | None) -> Self:
         """The file is read as it is written, so the variables in it need not be set."""
+        if config is None and (find := framework_bus.get()):
+            given, origin = find().application.settings, find().application.origin
+            return cls(origin.root, origin.file, dict(given))
         try:
             file = find_file(config)
         except ConfigurationError:

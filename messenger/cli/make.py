@@ -203,6 +203,8 @@ def _routing_steps(layout: Layout, path: str, wire_name: str) -> list[str]:
 
 def _add_step(layout: Layout, key: str, line: str, why: str = "") -> str:
     file = _shown(layout.file) if layout.file else "the file that `messenger init` writes"
+    if layout.settings and not layout.file:
+        file = "your settings"
     return f"Add this under `{key}:` in {file}{why}:\n  {line}"
 
 
