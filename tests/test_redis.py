@@ -228,6 +228,21 @@ def test_cluster_fails_over(project):
         survives_losing(holder_of_the_queue, project, f"redis://{hosts}?cluster=true")
 
 
+def test_groups_and_their_binding_keys_work_on_a_cluster(make_bus):
+    with redis_cluster(replicas=0, node_timeout_ms=5000) as clients:
+        dsn = f"redis://127.0.0.1:{next(iter(clients)).port}?cluster=true"
+        options = {"stream": "events", "queues": {"orders": {"binding_keys": ["placed"]}}}
+
+        @handler
+        async def accept(message: Placed): ...
+
+        with make_bus(accept, dsn=dsn, options=options) as bus:
+            bus.dispatch(Placed())
+            with pytest.raises(MessageRejected):
+                bus.dispatch(Job())
+            assert drain(bus).handled == 1
+
+
 def test_several_plain_servers_are_refused():
     with pytest.raises(ConfigurationError, match="sentinel_master=NAME"):
         Bus(name="shop", transports={"t": "redis://127.0.0.1:1,127.0.0.1:2"})

@@ -11,7 +11,9 @@ On Symfony's stream an entry has one field, `message`, and a delayed member is t
 PRELUDE = """
 local stream, delayed = KEYS[1], KEYS[2]
 local foreign_lease = 0
-local function bindings_key(group) return '{' .. stream .. '}:bindings:' .. group end
+local function bindings_key(group) -- In the stream's own slot, as a cluster requires.
+    return (string.match(stream, '^{.*') or '{' .. stream .. '}') .. ':bindings:' .. group
+end
 local function now()
     local time = redis.call('TIME')
     return time[1] * 1000 + math.floor(time[2] / 1000)
