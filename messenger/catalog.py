@@ -39,9 +39,10 @@ class Catalog:
     def add_module(self, module: ModuleType, *, plain_models: bool) -> None:
         """Its `Message`s and, if asked, the other models and dataclasses that it defines."""
         for value in list(vars(module).values()):
-            if issubclass(type(value), type) and (
-                Message in value.__mro__ or (plain_models and value.__module__ == module.__name__)
-            ):
+            # Our own events are imported only to be subclassed or handled.
+            if not issubclass(type(value), type) or value.__module__ == "messenger.events":
+                continue
+            if Message in value.__mro__ or (plain_models and value.__module__ == module.__name__):
                 self.add(value)
 
     def add_handled(self, classes: Iterable[type]) -> None:
