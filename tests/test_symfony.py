@@ -34,6 +34,10 @@ class Nothing(Message, name=NOTHING):
     pass
 
 
+class Unnamed(Message):
+    pass
+
+
 @cache
 def has_symfony():
     check = "exit((int) !(extension_loaded('amqp') && extension_loaded('redis') && "
@@ -220,6 +224,11 @@ def test_what_a_php_worker_holds_is_left_to_it_until_the_redeliver_timeout(
     assert python.runs == []
     python(options={"redeliver_timeout": 0.2}).consume(limit=1, time_limit=30)
     assert python.runs == [(Nothing(), 1)]
+
+
+def test_a_message_with_no_php_name_is_refused_before_php_can_destroy_it(make_bus):
+    with pytest.raises(MessageRejected, match=r"PHP has no class test_symfony\.Unnamed"):
+        make_bus(serializer="symfony").dispatch(Unnamed())
 
 
 FILE = r"""name: shop

@@ -4,6 +4,7 @@ PHP destroys a message that has a stamp header of a class that it lacks, so we w
 """
 
 import json
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic_core import from_json, to_json
 from messenger import headers as wire
 from messenger.codec import codec_for
 from messenger.errors import InvalidMessage, UndecodableMessage
+from messenger.message import import_path
 from messenger.serializers import RawMessage
 from messenger.serializers.peer import Peer, state_after
 from messenger.transport import Headers
@@ -23,9 +25,14 @@ _WANTS_AN_OBJECT = ("dict_type", "mapping_type", "model_type", "dataclass_type")
 
 class SymfonySerializer(Peer):
     def encode(self, message: RawMessage) -> RawMessage:
+        if _is_python_class(name := message.headers[wire.TYPE]):
+            raise InvalidMessage(
+                f"PHP has no class {name}, and would destroy the message. Give it the name of the "
+                r'PHP class, as in name=r"App\Message\Ping", or use `serializer: json`'
+            )
         if wire.read_state(message.headers).due is not None:
             raise InvalidMessage(
-                "the delay is longer than this broker can hold, and a PHP worker would not wait "
+                "The delay is longer than this broker can hold, and a PHP worker would not wait "
                 "for the rest. Use a shorter one"
             )
         return message
@@ -61,6 +68,13 @@ class SymfonySerializer(Peer):
             return headers
         others = {name: value for name, value in headers.items() if name != _REDELIVERY}
         return others | ({_REDELIVERY: json.dumps([{"retryCount": retries}])} if retries else {})
+
+
+def _is_python_class(name: str) -> bool:
+    """Since Symfony 8.1 a type may have any name, so only a forgotten `name=` is refused."""
+    module, _, last = name.rpartition(".")
+    found = getattr(sys.modules.get(module, sys.modules["__main__"]), last, None)
+    return "<locals>" in name or (isinstance(found, type) and import_path(found) == name)
 
 
 def _retries(headers: Headers) -> object:

@@ -11,7 +11,7 @@ from functools import partial
 
 from messenger import headers as wire
 from messenger.codec import ForeignBody
-from messenger.errors import MessageRejected, UndecodableMessage, describe
+from messenger.errors import InvalidMessage, MessageRejected, UndecodableMessage, describe
 from messenger.serializers import RawMessage, Serializer
 from messenger.serializers.peer import Peer
 from messenger.transport import Delivery, Headers, Packet, load_headers
@@ -35,6 +35,8 @@ class Translation:
         try:
             message = RawMessage(packet.body, dict(packet.headers), packet.id)
             encoded = _checked(self._serializer.encode(message))
+        except InvalidMessage as error:
+            raise MessageRejected(f"{str(error).rstrip('.')}.") from None
         except Exception as error:
             raise MessageRejected(f"The serializer raised {describe(error)}") from error
         state = {name: text for name, text in packet.headers.items() if name == wire.STATE}
