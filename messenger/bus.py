@@ -18,7 +18,7 @@ from messenger.batch_status import BatchStatus
 from messenger.bulk import Bulk
 from messenger.cache import Cache
 from messenger.dispatcher import Dispatcher
-from messenger.envelope import DispatchOptions, Envelope, SendOptions, wrap
+from messenger.envelope import DispatchOptions, Envelope, SendOptions, as_stamps, wrap
 from messenger.errors import ConfigurationError, suggest
 from messenger.failed import FailedMessages
 from messenger.link import Link
@@ -29,7 +29,7 @@ from messenger.schema import validate
 from messenger.settings.loader import Origin, find_file, load_file
 from messenger.settings.models import Settings
 from messenger.staffing import build_worker
-from messenger.stamps import Stamp
+from messenger.stamps import HoldStamp, Stamp
 from messenger.worker.limits import Summary, WorkerOptions
 from messenger.worker.worker import Worker
 from messenger.workflows.batches import Batches
@@ -105,18 +105,24 @@ class Bus:
         `routing_key`, `stamps`, `id`, `unique`, `unique_for`, `correlation_id`, and
         `when=False` to do nothing.
         """
+        if self.application.holders:
+            self._hold(options)
         return self._dispatcher.dispatch(wrap(message, **options))
 
     async def adispatch(self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
+        if self.application.holders:
+            self._hold(options)
         return await self._dispatcher.start(wrap(message, **options))
 
     def dispatch_many(self, messages: Iterable[object], **options: Unpack[SendOptions]) -> int:
         """Stream the messages out and say how many there were, or raise `DispatchManyError`."""
+        self._hold(options)
         return Bulk(self._dispatcher, **options).run(iter(_plural(messages)))
 
     async def adispatch_many(
         self, messages: Iterable[object] | AsyncIterable[object], **options: Unpack[SendOptions]
     ) -> int:
+        self._hold(options)
         stream = aiter(messages) if isinstance(messages, AsyncIterable) else iter(_plural(messages))
         return await Bulk(self._dispatcher, **options).arun(stream)
 
@@ -232,6 +238,11 @@ class Bus:
     @cached_property
     def _dispatcher(self) -> Dispatcher:
         return self.application.code.dispatchers[self.name]
+
+    def _hold(self, options: SendOptions) -> None:
+        """Add the stamp of whatever takes this dispatch in place of its transports."""
+        if holder := next(filter(None, (ask() for ask in self.application.holders)), None):
+            options["stamps"] = (HoldStamp(holder=holder), *as_stamps(options.get("stamps", ())))
 
     def _wire(self, settings: Settings, origin: Origin) -> None:
         buses: dict[str, Bus] = {}

@@ -92,7 +92,7 @@ class Envelope(Generic[M_co]):
         return [stamp for stamp in self.stamps if isinstance(stamp, kind)]
 
     def with_stamps(self, *stamps: Stamp) -> "Envelope[M_co]":
-        return self.with_status(self.status, _checked(stamps))
+        return self.with_status(self.status, as_stamps(stamps))
 
     def without(self, kind: type[Stamp]) -> "Envelope[M_co]":
         return replace(self, stamps=tuple(s for s in self.stamps if not isinstance(s, kind)))
@@ -162,7 +162,7 @@ def wrap(
         raise InvalidMessage("Dispatch envelope.message, with stamps= and id= if you need them.")
     if id is not None:
         _check_id(id)
-    all_stamps = _checked(stamps) if stamps else ()
+    all_stamps = as_stamps(stamps) if stamps else ()
     if (parent := being_handled.get()) or correlation_id is not None:
         all_stamps = _with_cause(all_stamps, parent, correlation_id)
     if unique is not None or unique_for is not None:
@@ -220,7 +220,7 @@ def _seconds_to_wait(delay: float | timedelta | None, at: datetime | None) -> fl
         raise RoutingError(f"Cannot delay the message: {error}.") from None
 
 
-def _checked(stamps: Iterable[Stamp]) -> tuple[Stamp, ...]:
+def as_stamps(stamps: Iterable[Stamp]) -> tuple[Stamp, ...]:
     checked = (stamps,) if isinstance(stamps, Stamp) else tuple(stamps)
     for stamp in checked:
         if not isinstance(stamp, Stamp):

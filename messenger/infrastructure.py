@@ -9,6 +9,8 @@ from messenger.deferred import Deferral
 from messenger.dsn import Dsn
 from messenger.errors import ConfigurationError, RoutingError, require, suggest
 from messenger.link import Link
+from messenger.outbox.database import OutboxDatabase
+from messenger.outbox.tables import Outbox
 from messenger.rate_limit import RateLimit
 from messenger.settings.loader import Origin
 from messenger.settings.models import DEFAULT_BUS, BusSettings, Settings, TransportSettings
@@ -52,6 +54,20 @@ class Infrastructure:
             for name, each in settings.rate_limits.items()
         }
         self.rate_limiters = {name: self._rate_limiter(name) for name in self.links}
+        self.outbox: Outbox | None = None
+
+    def use_outbox(self, database: OutboxDatabase) -> Outbox:
+        with self.origin.at("outbox"):
+            self.outbox = Outbox(database, self.settings.name)
+        return self.outbox
+
+    def require_outbox(self, asker: str) -> Outbox:
+        if self.outbox is None:
+            raise ConfigurationError(
+                f"{asker} needs an outbox. Set `outbox:` to the DSN of the application's own "
+                "database, and run `messenger setup`."
+            )
+        return self.outbox
 
     def links_named(self, names: Sequence[str], *, with_failures: bool = True) -> list[Link]:
         """With no names: all, or all but the failure transports."""

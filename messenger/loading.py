@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,7 @@ from messenger.dispatcher import BusPolicy, Dispatcher
 from messenger.errors import ConfigurationError, UndecodableMessage, require
 from messenger.handlers.guard import Guard, Site
 from messenger.handlers.handler import Handler
-from messenger.handlers.injection import Values
+from messenger.handlers.injection import ManagerFactory, Values
 from messenger.handlers.lifecycle import Lifecycle
 from messenger.handlers.locator import Scanner
 from messenger.imports import load, walk
@@ -49,13 +49,26 @@ class Code:
     schedules: list[Schedule]
 
 
+@dataclass(frozen=True)
+class Additions:
+    """What a framework's integration adds to the user's code."""
+
+    handlers: list[Any] = field(default_factory=list)
+    """Anything that the setting `handlers` takes."""
+    around_handlers: list[ManagerFactory] = field(default_factory=list)
+    """Entered around each call of a handler or an `on_failure`, first, and on its own thread."""
+
+
 class Loader:
-    def __init__(self, infrastructure: Infrastructure, given: Callable[[str], Values]) -> None:
+    def __init__(
+        self, infrastructure: Infrastructure, given: Callable[[str], Values], additions: Additions
+    ) -> None:
         """`given` says what the handlers of the bus of a given name may ask for."""
         self._base = infrastructure
         self._settings = infrastructure.settings
         self._at = infrastructure.origin.at
         self._given = given
+        self._additions = additions
         self._catalog = Catalog()
         self._routing = Routing()
 
@@ -92,6 +105,8 @@ class Loader:
         for index, source in enumerate(self._settings.handlers):
             with self._at("handlers", index):
                 scanner.add(source)
+        for source in self._additions.handlers:
+            scanner.add(source)
         if self._settings.mailer is not None:
             from messenger.mail import Mailer
 
@@ -104,7 +119,9 @@ class Loader:
         base = self._base
         site = Site(base.storage, base.rate_limits, tuple(guards))
         with self._at("handlers"):
-            handlers = scanner.build(list(self._given(base.default_bus)), site)
+            handlers = scanner.build(
+                list(self._given(base.default_bus)), site, self._additions.around_handlers
+            )
             for handler in handlers:
                 options = handler.options
                 if options.bus is not None:

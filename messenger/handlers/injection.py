@@ -109,7 +109,14 @@ class _Unsuppressing:
 class Injector:
     """Knows where each type comes from. `given` are those that every call is handed."""
 
-    def __init__(self, providers: Iterable[Callable[..., Any]], given: Iterable[object]) -> None:
+    def __init__(
+        self,
+        providers: Iterable[Callable[..., Any]],
+        given: Iterable[object],
+        around: Iterable[ManagerFactory] = (),
+    ) -> None:
+        self.around = tuple(around)
+        """What every call enters first."""
         self._given = {Context, *given}
         self._providers: dict[object, Callable[..., Any]] = {}
         for function in providers:
@@ -160,7 +167,7 @@ class Injector:
         if subscriber in self._providers:
             return self
         build = subscriber if self.needs(subscriber) else _once(subscriber)
-        extended = Injector((), self._given)
+        extended = Injector((), self._given, self.around)
         extended._providers = {**self._providers, subscriber: build}
         return extended
 
@@ -202,7 +209,7 @@ class Call:
         """With `subscriber`, the function is a method, and the injector provides its `self`."""
         self.is_async = is_async(function)
         self._function = function
-        self._managers = managers
+        self._managers = managers = (*injector.around, *managers)
         self._subscriber = subscriber
         self._needs = injector.needs(function, skip=positional + bool(subscriber))
         steps = injector.steps([*self._needs.values(), subscriber])

@@ -10,7 +10,7 @@ from messenger.errors import ConfigurationError
 from messenger.handlers.decorators import HandlerOptions, handler_options, is_provider
 from messenger.handlers.guard import Site
 from messenger.handlers.handler import Handler
-from messenger.handlers.injection import Injector
+from messenger.handlers.injection import Injector, ManagerFactory
 from messenger.imports import load, walk
 from messenger.message import import_path
 from messenger.pipeline import name_of
@@ -36,8 +36,10 @@ class Scanner:
         elif not self._take(source, instances=True):
             raise ConfigurationError(f"{name_of(source)} is not marked with @handler or @provider")
 
-    def build(self, given: Iterable[object], site: Site) -> list[Handler]:
-        injector = Injector(self._providers, given)
+    def build(
+        self, given: Iterable[object], site: Site, around: Iterable[ManagerFactory] = ()
+    ) -> list[Handler]:
+        injector = Injector(self._providers, given, around)
         classes = [found for found in self._found if isinstance(found, type)]
         by_name: dict[str, Handler] = {}
         for found in self._found:

@@ -1,0 +1,29 @@
+"""One of the application's own transactions, as the holder of what is dispatched in it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+from messenger.envelope import Status
+from messenger.loops import on_caller
+from messenger.outbox.database import Cursor, T
+from messenger.outbox.tables import Outbox
+from messenger.plans import Plan
+
+
+class Transaction(ABC):
+    status = Status.AWAITING_COMMIT
+    holds_inline = False
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.outbox = outbox
+
+    @abstractmethod
+    def run(self, work: Callable[[Cursor], T]) -> T:
+        """Do the work inside the transaction. Called on the thread that has it."""
+
+    async def arun(self, work: Callable[[Cursor], T]) -> T:
+        return await on_caller(partial(self.run, work))
+
+    async def hold(self, plan: Plan) -> None:
+        await self.arun(partial(self.outbox.write, plan=plan))
