@@ -15,8 +15,8 @@ from messenger.plans import Send, Sequel
 from messenger.response import AfterResponse
 from messenger.sender import raise_unsent
 from messenger.stamps import Failure
+from messenger.tracebacks import format_traceback
 from messenger.transport import dead_letter_queue
-from messenger.worker.processor import format_traceback
 from messenger.workflows.launcher import InlineFailure, Launcher, Tools
 from messenger.workflows.outlets import packet_for
 

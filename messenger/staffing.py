@@ -6,8 +6,9 @@ from messenger.application import Application
 from messenger.errors import ConfigurationError, RoutingError, suggest
 from messenger.handlers.host import Host
 from messenger.loops import offload_for_caller
+from messenger.worker.fates import Source
 from messenger.worker.limits import Limits, WorkerOptions
-from messenger.worker.processor import Source, Workshop
+from messenger.worker.processor import Workshop
 from messenger.worker.worker import Worker
 from messenger.workflows.tally import Tally
 

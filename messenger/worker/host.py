@@ -7,16 +7,17 @@ from typing import Any
 
 from messenger.handlers.host import Host, RunGroup
 from messenger.threads import Answer, ThreadPool, unwrap, wait_for_event
+from messenger.worker.fates import Source
 from messenger.worker.feed import Feed
-from messenger.worker.processor import Source
 from messenger.worker.slots import Slots
-from messenger.worker.timekeeper import Timekeeper
+from messenger.worker.timekeeper import Timekeeper, message_tasks
 
 
 @dataclass
 class _Group:
     answers: asyncio.Future[list[Answer]]
     messages: list[Any] = field(default_factory=list)
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
 class WorkerHost(Host):
@@ -61,8 +62,10 @@ class WorkerHost(Host):
             group = self._groups[name] = _Group(asyncio.get_running_loop().create_future())
         place = len(group.messages)
         group.messages.append(message)
+        group.tasks += message_tasks.get(())
         if place + 1 == size or (place == 0 and await self._is_ours_to_run(name, group, wait)):
             del self._groups[name]
+            message_tasks.set(group.tasks)
             try:
                 group.answers.set_result(await run(group.messages))
             except BaseException as error:

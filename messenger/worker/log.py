@@ -6,9 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from messenger.errors import StoreError, UndecodableMessage, describe
+from messenger.tracebacks import format_traceback
 from messenger.units import format_duration
 from messenger.worker.outcome import Kind, Outcome
-from messenger.worker.processor import format_traceback
 
 logger = logging.getLogger("messenger.worker")
 

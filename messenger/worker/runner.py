@@ -20,7 +20,7 @@ from messenger.worker.outcome import Outcome
 from messenger.worker.processor import Processor
 from messenger.worker.returns import TakenBack, counted_copy, identity, recounted_suspect
 from messenger.worker.slots import Slots
-from messenger.worker.timekeeper import message_task
+from messenger.worker.timekeeper import message_tasks
 
 logger = logging.getLogger("messenger.worker")
 
@@ -154,7 +154,7 @@ class Runner:
         self, work: Coroutine[None, None, None], lane: Lane, delivery: Delivery
     ) -> asyncio.Task[None]:
         task = self._loop.create_task(work, context=(context := self._context.copy()))
-        context.run(message_task.set, task)
+        context.run(message_tasks.set, (task,))
         self.tasks[task] = (lane, delivery)
         task.add_done_callback(self._on_task_done, context=self._context)
         return task

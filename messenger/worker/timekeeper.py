@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
 from time import monotonic
@@ -17,14 +17,14 @@ logger = logging.getLogger("messenger.worker")
 
 _TIME_TO_CLEAN_UP = 3.0
 
-message_task: ContextVar[asyncio.Task[None]] = ContextVar("messenger.task")
-"""The worker's own task for the message, inside which a handler may have another."""
+message_tasks: ContextVar[Sequence[asyncio.Task[None]]] = ContextVar("messenger.tasks")
+"""The worker's own tasks that wait for this handler: one, or one for each message of a list."""
 
 
 class Timekeeper:
     def __init__(self, on_overrun: Callable[[], None], on_blocked: Callable[[], None]) -> None:
         """`on_blocked` is called on the I/O loop, when the handlers' loop can do nothing."""
-        self.overrunning: set[asyncio.Task[None] | None] = set()
+        self.overrunning: set[asyncio.Task[None]] = set()
         """The tasks of the messages whose handlers will not stop."""
         self.overrun: HandlerOverran | None = None
         self._on_overrun = on_overrun
@@ -70,7 +70,7 @@ class Timekeeper:
     async def _outlast(self, name: str, seconds: float, answer: asyncio.Future[Answer]) -> None:
         error = timed_out(name, seconds, HandlerOverran)
         logger.error("%s and cannot be cancelled, so this process has to end.", error)
-        self.overrunning.add(task := message_task.get(None))
+        self.overrunning.update(tasks := message_tasks.get(()))
         self._on_overrun()
         either: list[asyncio.Future[Any]] = [answer, self._about_to_end]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -78,7 +78,7 @@ class Timekeeper:
             assert isinstance(error, HandlerOverran)
             self.overrun = error
             raise error
-        self.overrunning.discard(task)
+        self.overrunning.difference_update(tasks)
 
     async def _watch_for_blocking(self) -> None:
         while True:

@@ -17,10 +17,11 @@ from messenger.loops import acall_io, new_event_loop, start_io
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
 from messenger.transport import suspect_queue
 from messenger.worker.chores import Chore, Chores
+from messenger.worker.fates import Source
 from messenger.worker.feed import Feed
 from messenger.worker.host import WorkerHost
 from messenger.worker.limits import Limits, Summary
-from messenger.worker.processor import Processor, Source, Workshop
+from messenger.worker.processor import Processor, Workshop
 from messenger.worker.runner import Lane, Observer, Runner
 from messenger.worker.timekeeper import Timekeeper
 from messenger.worker.trials import Trials
