@@ -1,3 +1,4 @@
+import sys
 from contextlib import ExitStack
 from functools import cache
 from secrets import token_hex
@@ -20,6 +21,12 @@ def pytest_runtest_makereport():
     # Some tests log lone surrogates, which xdist cannot send between its processes.
     report.sections = [(k, v.encode(errors="replace").decode()) for k, v in report.sections]
     return report
+
+
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """A settings file puts its folder on the path, which later tests' children would inherit."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 @pytest.fixture(scope="session")
