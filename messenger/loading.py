@@ -22,7 +22,7 @@ from messenger.infrastructure import Infrastructure
 from messenger.message import is_message_class, wire_name
 from messenger.pipeline import Middleware, as_middleware, build, name_of
 from messenger.retry import RetryStrategy
-from messenger.routing import Routing, _find_class
+from messenger.routing import Routing, find_class
 from messenger.schedule import Schedule
 from messenger.sender import Sender
 from messenger.settings.features import ScheduleSettings
@@ -210,7 +210,7 @@ class Loader:
             with self._at("schedule", index, "cron"):
                 timing = Cron(entry.cron, zone)
         if isinstance(message, str):
-            message = _find_class(message, self._catalog)
+            message = find_class(message, self._catalog)
         if not is_message_class(message if isinstance(message, type) else type(message)):
             raise ConfigurationError(f"{name_of(message)} is not a message")
         if isinstance(message, type):

@@ -21,7 +21,7 @@ class Routing:
         if isinstance(key, str) and "*" in key:
             self._by_prefix[_prefix(key, catalog)] = transports
             return
-        routed = key if isinstance(key, type) else _find_class(key, catalog)
+        routed = key if isinstance(key, type) else find_class(key, catalog)
         catalog.add(routed)
         self._exact.setdefault(import_path(routed), []).extend(transports)
 
@@ -65,7 +65,7 @@ def _no_php_class(example: str, problem: str) -> ConfigurationError:
     )
 
 
-def _find_class(key: str, catalog: Catalog) -> type:
+def find_class(key: str, catalog: Catalog) -> type:
     if known := catalog.find(key):
         return known
     if "\\" in key:

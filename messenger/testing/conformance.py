@@ -158,6 +158,19 @@ class TransportConformance:
             call_io(receiver.ack(batch))
         assert self._arranged(_ids(received)) == self._arranged(list(map(str, range(200))))
 
+    def test_sends_that_overlap_keep_their_order(self, driver: Driver) -> None:
+        async def send_overlapping() -> None:
+            sends = []
+            for start in range(0, 120, 3):  # From before it has connected until well after.
+                packets = [Packet(str(n), b"{}", {"type": "t"}) for n in range(start, start + 3)]
+                sends.append(asyncio.create_task(driver.transport.send(packets, _PATIENCE)))
+                await asyncio.sleep(start % 2 * 0.01)
+            assert await asyncio.gather(*sends) == [[None] * 3] * 40
+
+        call_io(send_overlapping())
+        received = _ids(driver.take(driver.receiver(), 120))
+        assert self._arranged(received) == self._arranged(list(map(str, range(120))))
+
     def test_two_messages_may_share_an_id(self, driver: Driver) -> None:
         driver.send("same", "same")
         assert _ids(driver.take(driver.receiver(), 2)) == ["same", "same"]

@@ -80,6 +80,7 @@ class Publisher:
         self._declarer = declarer
         self._channel: Channel | None = None
         self._opening = asyncio.Lock()
+        self._preparing = 0
         self._unconfirmed_ids: set[str] = set()
 
     @property
@@ -106,24 +107,26 @@ class Publisher:
     async def _send(self, packets: Sequence[Packet], deadline: float) -> list[Result]:
         channel, waited = self._channel, 0.0
         delays = any(packet.delay for packet in packets)
-        if channel is None or channel.is_closed or not self._declarer.is_ready(delays=delays):
+        is_ready = self._declarer.is_ready(delays=delays) and not self._preparing
+        if channel is None or channel.is_closed or not is_ready:
             started = monotonic()
-            async with self._connection.asking(deadline - started):
-                channel = await self._prepare(delays, deadline)
+            self._preparing += 1  # Later batches queue up behind this one, to keep their order.
+            try:
+                async with self._connection.asking(deadline - started):
+                    channel = await self._prepare(delays, deadline)
+            finally:
+                self._preparing -= 1
             waited = monotonic() - started
         results: list[Result] = []
-        tasks = [asyncio.create_task(self._publish(channel, p, waited)) for p in packets[1:]]
+        tasks = [asyncio.create_task(self._publish(channel, p, waited)) for p in packets]
         try:
             async with asyncio.timeout(deadline - monotonic()):
-                # The first needs no task, and starts before the others' tasks do.
-                for packet in packets[:1]:
-                    results.append(await self._publish(channel, packet, waited))
                 for task in tasks:
                     results.append(await task)
         except TimeoutError:
-            for packet, late in list(zip(packets, [None, *tasks], strict=True))[len(results) :]:
-                is_answered = late is not None and not late.cancel() and not late.cancelled()
-                results.append(late.result() if late and is_answered else unconfirmed(packet))
+            for packet, late in list(zip(packets, tasks, strict=True))[len(results) :]:
+                is_answered = not late.cancel() and not late.cancelled()
+                results.append(late.result() if is_answered else unconfirmed(packet))
         return results
 
     async def _prepare(self, delays: bool, deadline: float) -> Channel:
