@@ -212,6 +212,39 @@ class CanBrowse(Protocol):
     async def browse(self, queue: str) -> Cursor: ...
 
 
+Position = tuple[int, int]
+"""Where a message is in its queue: two numbers, from 0, that only its backend understands."""
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """Which messages may be wanted. One with no id always passes, and it is no fault if others do."""
+
+    ids: Sequence[str] = ()
+    """If there are any, its id is one of them."""
+    words: Sequence[str] = ()
+    """Each is in its id, headers or body, in any case. They hold only a-z, 0-9 and `_.@-`."""
+    newest_first: bool = False
+    after: Position | None = None
+    """Begin past this."""
+
+
+class SiftingCursor(Cursor, Protocol):
+    """A read looks at only so many, to keep the server free. So it may give none before the end."""
+
+    def reached(self) -> Position | None:
+        """How far the reads so far have looked. None once they have come to the end."""
+
+    def position_of(self, delivery: Delivery) -> Position:
+        """Of one from the latest read."""
+
+
+@runtime_checkable
+class CanSift(Protocol):
+    async def sift(self, queue: str, sieve: Sieve) -> SiftingCursor:
+        """Like `browse`, with the server doing the searching. It disturbs no other reader."""
+
+
 @runtime_checkable
 class CanSendBlocking(Protocol):
     def try_send(self, packet: Packet, timeout: float) -> bool:

@@ -48,14 +48,26 @@ def show(
     type_name: TypeName = None,
     since: Since = None,
     transport: TransportName = None,
+    search: Annotated[
+        str | None,
+        typer.Option(metavar="WORDS", help="Only with these in the error, traceback or body."),
+    ] = None,
+    newest: Annotated[
+        bool, typer.Option("--newest", help="Newest first, where the broker can.")
+    ] = False,
     as_json: AsJson = False,
     config: Config = None,
 ) -> None:
     """List the parked messages, or show one with its body and traceback."""
     most = most or (_JSON_MAX if as_json else _TABLE_MAX)
     ids = [message_id] if message_id else []
+    selection = _selection(type_name, since, transport)
+    selection["search"] = search
     with Bus.from_yaml(config) as bus:
-        messages = bus.failed.show(*ids, limit=most + 1, **_selection(type_name, since, transport))
+        if newest:
+            messages = bus.failed.page(*ids, limit=most + 1, **selection).messages
+        else:
+            messages = bus.failed.show(*ids, limit=most + 1, **selection)
     _require_found(ids, (message.id for message in messages))
     if as_json:
         print_json([_as_json(message) for message in messages[:most]])

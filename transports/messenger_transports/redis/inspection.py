@@ -1,9 +1,10 @@
 """Counting, purging and paging through a queue's streams."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
-from messenger.transport import Counts, Delivery
+from messenger.transport import Counts, Delivery, Position, Sieve
 from messenger_transports.patience import ADMIN_TIMEOUT
 from messenger_transports.redis.client import Client
 from messenger_transports.redis.entries import read_entry
@@ -53,26 +54,68 @@ return count
 _LAST_ID = (
     "local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1] return last and last[1]"
 )
-_PAGE = "return redis.call('XRANGE', KEYS[1], ARGV[1], ARGV[2], 'COUNT', ARGV[3])"
+_SIFT = """
+-- Gives the entries that pass, and the last id that it looked at, or '' at the end. It stops
+-- after a megabyte or so, as the server does nothing else meanwhile.
+local command, from, to, limit = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+local words, ids, find, lower = cjson.decode(ARGV[5]), cjson.decode(ARGV[6]), string.find, string.lower
+local function passes(fields)
+    if fields[1] ~= 'id' or fields[2] == '' then return true end
+    if next(ids) and not ids[fields[2]] then return false end
+    local texts = {}
+    for _, word in ipairs(words) do
+        local is_found = false
+        for i = 2, #fields, 2 do
+            texts[i] = texts[i] or lower(fields[i])
+            if find(texts[i], word, 1, true) then is_found = true break end
+        end
+        if not is_found then return false end
+    end
+    return true
+end
+local found, room, count = {}, 1048576, 1
+while true do
+    local entries = redis.call(command, KEYS[1], from, to, 'COUNT', count)
+    for _, entry in ipairs(entries) do
+        local fields = entry[2]
+        if passes(fields) then found[#found + 1] = entry end
+        for i = 2, #fields, 2 do room = room - #fields[i] - 100 end
+        if #found == limit or room < 0 then return {found, entry[1]} end
+    end
+    if #entries < count then return {found, ''} end
+    from, count = '(' .. entries[count][1], math.min(count * 4, 32)
+end
+"""
 _DELETE = "for _, id in ipairs(ARGV) do redis.call('XDEL', KEYS[1], id) end"
 
 
 class RedisCursor:
-    def __init__(self, client: Client, stream: Stream, last_id: bytes | None) -> None:
+    def __init__(self, client: Client, stream: Stream, sieve: Sieve, last_id: bytes | None) -> None:
         self._client = client
         self._stream = stream
-        self._last_id = last_id
-        self._start = b"-"
+        self._wanted = json.dumps(list(sieve.words)), json.dumps(dict.fromkeys(sieve.ids, True))
+        self._command, self._first, self._last = (
+            ("XREVRANGE", last_id, b"-") if sieve.newest_first else ("XRANGE", b"-", last_id)
+        )
+        self._reached = sieve.after
+        self._has_ended = last_id is None
 
     async def read(self, limit: int) -> list[Delivery]:
-        if self._last_id is None:
+        if self._has_ended:
             return []
-        entries = await self._client.run(
-            _PAGE, self._stream, self._start, self._last_id, limit, timeout=ADMIN_TIMEOUT
+        start = "({}-{}".format(*self._reached) if self._reached else self._first
+        arguments = (self._command, start, self._last, limit, *self._wanted)
+        entries, last = await self._client.run(
+            _SIFT, self._stream, *arguments, timeout=ADMIN_TIMEOUT
         )
-        if entries:
-            self._start = b"(" + entries[-1][0]
+        self._reached, self._has_ended = _position(last) if last else None, not last
         return [read_entry(self._stream, entry) for entry in entries]
+
+    def reached(self) -> Position | None:
+        return None if self._has_ended else self._reached
+
+    def position_of(self, delivery: Delivery) -> Position:
+        return _position(delivery.receipt[1])
 
     async def remove(self, deliveries: Sequence[Delivery]) -> None:
         if deliveries:
@@ -103,9 +146,17 @@ class Inspection:
         return total
 
     async def browse(self, queue: str) -> RedisCursor:
+        return await self.sift(queue, Sieve())
+
+    async def sift(self, queue: str, sieve: Sieve) -> RedisCursor:
         stream = self._layout.own(queue)
-        return RedisCursor(self._client, stream, await self._client.run(_LAST_ID, stream))
+        return RedisCursor(self._client, stream, sieve, await self._client.run(_LAST_ID, stream))
 
     async def _about(self, script: str, stream: Stream, queue: str) -> Any:
         arguments = (queue, self._lease_ms, int(stream.is_shared))
         return await self._client.run(script, stream, *arguments, timeout=ADMIN_TIMEOUT)
+
+
+def _position(entry_id: bytes) -> Position:
+    time, sequence = entry_id.split(b"-")
+    return int(time), int(sequence)

@@ -31,6 +31,8 @@ class Dialect:
     before_create: str | None = None
     in_order: str = ""
     """Follows `{table}` in a SELECT, where the planner has to be told to use the index."""
+    texts: Sequence[str] = ("message_id", "CAST(body AS TEXT)", "headers")
+    """A queue's row as texts in which LIKE finds a lower-case ASCII word in any case."""
 
 
 class Database(Protocol):

@@ -85,6 +85,11 @@ class MysqlDatabase(ServerDatabase):
         unless_present="ON DUPLICATE KEY UPDATE version = version",
         # Any other plan sorts, and to sort it locks every waiting row.
         in_order="FORCE INDEX ({table}_order)",
+        # As one byte a character, which is quick, ignores case and takes any body.
+        texts=[
+            f"CONVERT(CAST({text} AS BINARY) USING latin1)"
+            for text in ("message_id", "body", "headers")
+        ],
     )
 
     def __init__(

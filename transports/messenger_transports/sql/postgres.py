@@ -166,6 +166,11 @@ class PostgresDatabase(ServerDatabase):
             "CREATE INDEX IF NOT EXISTS {table}_order ON {table} (queue, available_at, id)",
         ),
         unless_present="ON CONFLICT DO NOTHING",
+        # ILIKE, or any other collation, is several times as slow.
+        texts=[
+            f'lower({text} COLLATE "C")'
+            for text in ("message_id", "encode(body, 'escape')", "headers")
+        ],
     )
 
     def __init__(self, config: TransportConfig, options: PostgresOptions) -> None:

@@ -11,7 +11,7 @@ from math import ceil, inf
 from secrets import token_hex
 from typing import Any
 
-from messenger.transport import Counts, Delivery, Packet
+from messenger.transport import Counts, Delivery, Packet, Position, Sieve
 from messenger_transports import stored_headers
 from messenger_transports.batches import batches
 from messenger_transports.sql.database import Dialect, SqlCursor
@@ -20,6 +20,8 @@ Row = tuple[str, str, str, bytes, int]
 """What a send writes: queue, message id, headers, body, and delay in milliseconds."""
 
 _BYTES_A_STATEMENT = 1024 * 1024
+# Rows that one statement searches, so that sends get their turn on the connection.
+_WINDOW = 4000
 
 
 class QueueTable:
@@ -131,19 +133,43 @@ class QueueTable:
         return cursor.fetchall()[0][0] or 0
 
     def page(
-        self, queue: str, after: tuple[int, int], last_id: int, limit: int, cursor: SqlCursor
-    ) -> tuple[list[Delivery], tuple[int, int]]:
-        """The ready rows past a position in the queue's order, and the position they reach."""
+        self, queue: str, sieve: Sieve, last_id: int, limit: int, cursor: SqlCursor
+    ) -> tuple[dict[Delivery, Position], Position | None]:
+        """The ready rows that pass among the next few thousand, and how far that has looked."""
+        beyond, way = ("<", "DESC") if sieve.newest_first else (">", "ASC")
+        order = f"ORDER BY available_at {way}, id {way}"
+        rest = f"FROM {self._in_order} WHERE queue = ?"
+        values: list[Any] = [queue]
+        if sieve.after:
+            rest += f" AND available_at {beyond}= ? AND (available_at {beyond} ? OR id {beyond} ?)"
+            values += (sieve.after[0], *sieve.after)
+        edge = None
+        if sieve.ids or sieve.words:
+            cursor.execute(
+                f"SELECT available_at, id {rest} {order} LIMIT 1 OFFSET {_WINDOW}", values
+            )
+            if edge := next(map(tuple, cursor.fetchall()), None):
+                rest += f" AND ? {beyond}= available_at"
+                values.append(edge[0])
+        passes, needles = self._passes(sieve)
         cursor.execute(
-            f"SELECT id, message_id, headers, body, lease_token, available_at "
-            f"FROM {self._in_order} "
-            "WHERE queue = ? AND available_at >= ? AND (available_at > ? OR id > ?) AND id <= ? "
-            f"AND {self._is_ready} ORDER BY available_at, id LIMIT ?",
-            (queue, after[0], *after, last_id, limit),
+            f"SELECT id, message_id, headers, body, lease_token, available_at {rest} "
+            f"AND id <= ? AND {self._is_ready} AND {passes} {order} LIMIT ?",
+            (*values, last_id, *needles, limit),
         )
-        rows = cursor.fetchall()
-        reached = (rows[-1][5], rows[-1][0]) if rows else after
-        return [delivery_of(row, token=row[4]) for row in rows], reached
+        found = {delivery_of(row, token=row[4]): (row[5], row[0]) for row in cursor.fetchall()}
+        ends = [*list(found.values())[-1:], *([edge] if edge else [])]
+        if len(found) == limit:
+            return found, ends[0]
+        return found, edge and (min if sieve.newest_first else max)(ends)
+
+    def _passes(self, sieve: Sieve) -> tuple[str, list[str]]:
+        tests = [f"message_id IN ({', '.join('?' * len(sieve.ids))})"] if sieve.ids else []
+        needles = list(sieve.ids)
+        for word in sieve.words:
+            tests.append(f"({' OR '.join(f'{text} LIKE ?' for text in self._dialect.texts)})")
+            needles += [f"%{word}%"] * len(self._dialect.texts)
+        return f"(COALESCE(message_id, '') = '' OR {' AND '.join(tests) or '1 = 1'})", needles
 
     def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
         return sum(

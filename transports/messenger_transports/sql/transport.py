@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -11,7 +12,15 @@ from pydantic import Field
 
 from messenger.errors import MessageRejected, OutcomeUnknown, TransportError, TransportUnavailable
 from messenger.threads import ThreadPool, wait_for_event
-from messenger.transport import Counts, Delivery, Packet, TransportConfig, TransportOptions
+from messenger.transport import (
+    Counts,
+    Delivery,
+    Packet,
+    Position,
+    Sieve,
+    TransportConfig,
+    TransportOptions,
+)
 from messenger.units import LONGEST, Seconds
 from messenger_transports.patience import ADMIN_TIMEOUT, REPLY_TIMEOUT, FetchTimeout, send_timeout
 from messenger_transports.sql.database import CommitUnknown, Database, SqlCursor
@@ -116,7 +125,10 @@ class SqlTransport:
         return total
 
     async def browse(self, queue: str) -> "SqlBrowser":
-        return SqlBrowser(self, queue, await self.run(self.table.last_id, writes=False))
+        return await self.sift(queue, Sieve())
+
+    async def sift(self, queue: str, sieve: Sieve) -> "SqlBrowser":
+        return SqlBrowser(self, queue, sieve, await self.run(self.table.last_id, writes=False))
 
     async def close(self) -> None:
         if self._threads is None and not self._schema.is_checked:
@@ -232,17 +244,27 @@ class SqlReceiver:
 
 
 class SqlBrowser:
-    def __init__(self, transport: SqlTransport, queue: str, last_id: int) -> None:
+    def __init__(self, transport: SqlTransport, queue: str, sieve: Sieve, last_id: int) -> None:
         self._run = transport.run
         self._table = transport.table
         self._queue = queue
         self._last_id = last_id
-        self._position = (-1, 0)
+        self._sieve: Sieve | None = sieve
+        self._latest: dict[Delivery, Position] = {}
 
     async def read(self, limit: int) -> list[Delivery]:
-        page = partial(self._table.page, self._queue, self._position, self._last_id, limit)
-        deliveries, self._position = await self._run(page, writes=False)
-        return deliveries
+        if (sieve := self._sieve) is None:
+            return []
+        page = partial(self._table.page, self._queue, sieve, self._last_id, limit)
+        self._latest, reached = await self._run(page, writes=False)
+        self._sieve = replace(sieve, after=reached) if reached else None
+        return list(self._latest)
+
+    def reached(self) -> Position | None:
+        return self._sieve.after if self._sieve else None
+
+    def position_of(self, delivery: Delivery) -> Position:
+        return self._latest[delivery]
 
     async def remove(self, deliveries: Sequence[Delivery]) -> None:
         if deliveries:
