@@ -219,7 +219,12 @@ class TestRabbitMq:
             assert second.accepted == 0
             fault(first)
             bus.dispatch(Job(number=1))
-            worker.wait_for_log("again")
+
+            def has_moved_on():  # The broker hands some to the old connection, so keep them coming.
+                bus.dispatch(Job(number=2))
+                return 2 in handled(project)
+
+            wait_until(has_moved_on, RESUMES_WITHIN, worker.log)
             first.cut()
             wait_until(lambda: 1 in handled(project), RESUMES_WITHIN, worker.log)
 
