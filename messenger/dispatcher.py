@@ -250,6 +250,8 @@ class Dispatcher:
                 envelope = envelope.with_status(hold.holder.status)
                 if held.runs_inline or not route.runs_inline:
                     return envelope
+                return await self._handle_here(envelope.without(UniqueStamp), route)
+            if route.is_deferred:
                 return await self._handle_here(envelope, route)
         if envelope.stamps and envelope.last(UniqueStamp):
             return await self._deliver_unique(envelope, route)
@@ -265,6 +267,9 @@ class Dispatcher:
         return await self._handle_here(envelope, route)
 
     async def _handle_here(self, envelope: AnyEnvelope, route: Route) -> AnyEnvelope:
+        if route.is_deferred and (hold := envelope.last(HoldStamp)):  # A rollback must drop it.
+            await hold.holder.hold(self.sender.plan(envelope, replace(route, links=())))
+            return envelope.with_status(hold.holder.status)
         if route.waits_for_response:
             send = self.sender.plan(envelope, replace(route, links=()))
             return envelope.with_status(await self._workflows.launch(send, CALLER))

@@ -171,6 +171,10 @@ async def on_caller(function: Callable[[], T]) -> T:
     return result
 
 
+def has_blocking_caller() -> bool:
+    return isinstance(_running_loop(), _BorrowedLoop)
+
+
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
     """For our own blocking I/O. A blocking caller does it itself."""
     loop = asyncio.get_running_loop()
