@@ -185,6 +185,12 @@ class CanReportRisks(Protocol):
 
 
 @runtime_checkable
+class CanRoute(Protocol):
+    def queues_for(self, packet: Packet) -> list[str]:
+        """Which of `queues` a packet that names none would reach. Needs no connection."""
+
+
+@runtime_checkable
 class CanCount(Protocol):
     async def count(self, queue: str) -> Counts: ...
 

@@ -11,7 +11,6 @@ A queue's arguments cannot change once it exists, so changing them here needs ne
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import contains
 from typing import Any, NamedTuple
 
 from messenger.errors import MessageRejected
@@ -116,6 +115,17 @@ class Topology:
         headers[_DESTINATION] = queue or self._lane_for(key)
         return Address(self._rung(stops[0]), key, headers, properties)
 
+    def queues_for(self, packet: Packet) -> list[str]:
+        """What the broker would make of the bindings."""
+        if not self._exchange_name:
+            return list(self.queues)[:1]
+        if self._exchange.type == "fanout":
+            return list(self.queues)
+        if self._exchange.type == "headers":
+            return [n for n, queue in self.queues.items() if _takes(queue, packet.headers)]
+        key, bound = self._routing_key(packet), zip(self.queues, self._lanes.values(), strict=True)
+        return [name for name, keys in bound if self._reaches(keys, key)]
+
     def for_work(self) -> Iterator[Declaration]:
         if self._exchange_name:
             # The broker's own exchanges exist already, and may not be declared.
@@ -185,9 +195,11 @@ class Topology:
             for name, queue in self.queues.items()
         }
 
+    def _reaches(self, keys: list[str], key: str) -> bool:
+        return topics.matches(keys, key) if self._exchange.type == "topic" else key in keys
+
     def _lane_for(self, key: str) -> str:
-        reaches = topics.matches if self._exchange.type == "topic" else contains
-        ours = (lane for lane, keys in self._lanes.items() if reaches(keys, key))
+        ours = (lane for lane, keys in self._lanes.items() if self._reaches(keys, key))
         kind = "anyone" if self._options.allow_no_subscribers else "exchange"
         return next(ours, self._lane(self._exchange_name, kind))
 
@@ -236,6 +248,16 @@ class Topology:
         else:
             arguments["x-overflow"] = "reject-publish"
         return arguments | queue.arguments
+
+
+def _takes(binding: Binding, headers: Headers) -> bool:
+    mode = binding.binding_arguments.get("x-match", "all")
+    found = [
+        name in headers and value in (None, headers[name])
+        for name, value in binding.binding_arguments.items()
+        if name != "x-match" and (mode.endswith("-with-x") or not name.startswith("x-"))
+    ]
+    return any(found) if mode.startswith("any") else all(found)
 
 
 def _queue_names(config: TransportConfig, options: AmqpOptions) -> list[str]:

@@ -60,6 +60,9 @@ class AmqpTransport:
             self._publisher.was_answered = False
             raise
 
+    def queues_for(self, packet: Packet) -> list[str]:
+        return self._topology.queues_for(packet)
+
     async def receiver(self, queue: str) -> AmqpReceiver:
         receiver = AmqpReceiver(self._consuming, self._declarer, queue)
         await receiver.subscribe()

@@ -91,6 +91,12 @@ class RedisTransport(Inspection):
             raise _for_sender(error, packet) from None
         return True
 
+    def queues_for(self, packet: Packet) -> list[str]:
+        if self._layout.shared is None:
+            return list(self.queues)[:1]
+        bound, key = self._layout.binding_keys, routing_key_for(packet)
+        return [queue for queue in self.queues if topics.matches(bound.get(queue) or ["#"], key)]
+
     async def receiver(self, queue: str) -> RedisReceiver:
         await (create_groups := partial(self._ensure_groups, also=queue))()
         streams = self._layout.sources(queue)
