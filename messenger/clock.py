@@ -17,3 +17,7 @@ def ticks() -> float:
 def skip(seconds: float) -> None:
     global _skipped
     _skipped += seconds
+
+
+def skipped() -> float:
+    return _skipped
