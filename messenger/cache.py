@@ -5,6 +5,8 @@ import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
+from functools import partial
+from secrets import token_hex
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel
@@ -27,8 +29,7 @@ Ttl = float | timedelta | None
 MAX_VALUE_BYTES = 16 * 1024 * 1024
 
 _MISS: Any = object()
-_MODEL = "\0model"
-_MODEL_AS_JSON = json.dumps(_MODEL).encode()
+_WITH_MODELS = b"m1:"
 _POLL = 0.05
 
 _model_classes: dict[str, type] = {}
@@ -77,9 +78,9 @@ class Cache:
 
     def remember(self, key: str, ttl: Ttl, compute: Callable[[], T]) -> T:
         """The value, computed if it is absent: by one caller, while the others wait."""
-        if inspect.iscoroutinefunction(compute):
-            raise TypeError("For an `async def`, use `await cache.aremember(...)`.")
-        value: T = run_without_loop(self._remember(BLOCKING, key, ttl, compute))
+        value: T = self.get(key, _MISS)
+        if value is _MISS:
+            value = run_without_loop(self._compute_once(BLOCKING, key, ttl, compute))
         return value
 
     def remember_forever(self, key: str, compute: Callable[[], T]) -> T:
@@ -114,7 +115,8 @@ class Cache:
     @overload
     async def aremember(self, key: str, ttl: Ttl, compute: Callable[[], T]) -> T: ...
     async def aremember(self, key: str, ttl: Ttl, compute: Callable[[], Any]) -> Any:
-        return await self._remember(ASYNCIO, key, ttl, compute)
+        value = await self.aget(key, _MISS)
+        return await self._compute_once(ASYNCIO, key, ttl, compute) if value is _MISS else value
 
     @overload
     async def aremember_forever(self, key: str, compute: Callable[[], Awaitable[T]]) -> T: ...
@@ -123,70 +125,80 @@ class Cache:
     async def aremember_forever(self, key: str, compute: Callable[[], Any]) -> Any:
         return await self.aremember(key, None, compute)
 
-    async def _remember(self, pace: Pace, key: str, ttl: Ttl, compute: Callable[[], Any]) -> Any:
-        seconds = _seconds(ttl)
-        while (value := await pace.call(self.get, key, _MISS)) is _MISS:
-            lock = Lock(self._storage, key, kind="computing")
-            if not await lock.acquire_at(pace, wait=False):
-                await pace.sleep(_POLL)
-                continue
-            try:
-                if (value := await pace.call(self.get, key, _MISS)) is not _MISS:
-                    return value
-                value = compute()
-                data = _dump(await value if inspect.isawaitable(value) else value)
-                await pace.call(self._storage.store.put, key_for("cache", key), data, seconds)
-                return _load(data, None)  # As every later caller will get it.
-            finally:
-                lock.let_expire()
-                await pace.call(lock.release)
-        return value
+    async def _compute_once(
+        self, pace: Pace, key: str, ttl: Ttl, compute: Callable[[], Any]
+    ) -> Any:
+        seconds, lock = _seconds(ttl), Lock(self._storage, key, kind="computing")
+        while not await lock.acquire_at(pace, wait=False):
+            await pace.sleep(_POLL)
+            if (value := await pace.call(self.get, key, _MISS)) is not _MISS:
+                return value
+        try:
+            if (value := await pace.call(self.get, key, _MISS)) is not _MISS:
+                return value
+            if inspect.iscoroutine(value := compute()) and pace is BLOCKING:
+                value.close()
+                raise TypeError("For an `async def`, use `await cache.aremember(...)`.")
+            data = _dump(await value if inspect.isawaitable(value) else value)
+            await pace.call(self._storage.store.put, key_for("cache", key), data, seconds)
+            return _load(data, None)  # As every later caller will get it.
+        finally:
+            lock.let_expire()
+            await pace.call(lock.__exit__)
 
 
 def _seconds(ttl: Ttl) -> float | None:
     return None if ttl is None else to_seconds(ttl)
 
 
-def _tagged(value: object) -> dict[str, str]:
+_encode_plain = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def _dump(value: object) -> bytes:
+    try:
+        data = _encode_plain(value).encode()
+    except TypeError:
+        tag = token_hex(8)  # Random, so that no dict in the value can pass for a model.
+        text = json.dumps(value, separators=(",", ":"), default=partial(_tagged, tag))
+        data = _WITH_MODELS + f"{tag}:{text}".encode()
+    if len(data) > MAX_VALUE_BYTES:
+        raise ValueError(f"This value takes {len(data):,} bytes, and the cache's limit is 16 MiB.")
+    return data
+
+
+def _tagged(tag: str, value: object) -> dict[str, list[str]]:
     if not isinstance(value, BaseModel):
         raise TypeError(
             f"The cache takes JSON values and pydantic models, not {type(value).__name__}. "
             "Put it in a model."
-        )
+        ) from None
     codec = codec_for(type(value))
     _model_classes[codec.name] = type(value)
-    return {_MODEL: codec.name, "json": codec.dump(value).decode()}
-
-
-_encoder = json.JSONEncoder(separators=(",", ":"), default=_tagged)
-
-
-def _dump(value: object) -> bytes:
-    if len(data := _encoder.encode(value).encode()) > MAX_VALUE_BYTES:
-        raise ValueError(f"This value takes {len(data):,} bytes, and the cache's limit is 16 MiB.")
-    return data
+    return {tag: [codec.name, codec.dump(value).decode()]}
 
 
 def _load(data: bytes | None, default: Any) -> Any:
     if data is None:
         return default
-    if b"\\u" not in data:
-        return from_json(data)
+    if not data.startswith(_WITH_MODELS):
+        try:
+            return from_json(data)
+        except ValueError:  # It is the quicker, but refuses deep nesting and lone surrogates.
+            return json.loads(data)
+    _, tag, text = data.decode().split(":", 2)
     try:
-        return json.loads(data, object_hook=_untagged if _MODEL_AS_JSON in data else None)
+        return json.loads(text, object_hook=lambda it: _model(*it[tag]) if tag in it else it)
     except UndecodableMessage as error:  # As after a deploy that changed the model.
         logger.warning("A cached value counts as absent. %s", error)
         return default
 
 
-def _untagged(data: dict[str, Any]) -> Any:
-    if not isinstance(name := data.get(_MODEL), str):
-        return data
+def _model(name: str, text: str) -> Any:
     if name not in _model_classes:  # A name picks among the classes defined; it imports none.
         _model_classes.update((name, c) for c in _subclasses(BaseModel) if wire_name(c) == name)
     if name not in _model_classes:
         raise UndecodableMessage(f"It holds a {name}, which this process has not imported.")
-    return decode_message(_model_classes[name], data["json"].encode())
+    return decode_message(_model_classes[name], text.encode())
 
 
 def _subclasses(parent: type) -> Iterator[type]:

@@ -8,9 +8,9 @@ from secrets import token_hex
 from time import monotonic
 from typing import Self
 
-from messenger.errors import LockTimeout
+from messenger.errors import LockTimeout, StoreError
 from messenger.loops import ASYNCIO, BLOCKING, Pace, in_thread, run_without_loop
-from messenger.storage import Storage, key_for
+from messenger.storage import Renewal, Storage, key_for, take_unless_cancelled
 from messenger.store import Change
 from messenger.units import format_duration, to_seconds
 
@@ -43,9 +43,15 @@ class Lock:
         self._ttl = storage.lease if ttl is None else to_seconds(ttl)
         self._renews = ttl is None if renew is None else renew
         self._wait = inf if wait is None else to_seconds(wait)
-        self._is_kept = False
+        self._renewal: Renewal | None = None
         if not self._ttl:
             raise ValueError("A lock's ttl must be over zero. Leave it out to hold until release.")
+        if storage.is_local_unasked and kind == "lock":
+            storage.is_local_unasked = False
+            logger.warning(
+                "This bus has no server, so its locks cover only this process. Set `store:` to a "
+                "server's DSN, or to in-memory:// if that is what you want."
+            )
 
     def acquire(self, wait: float | timedelta | bool = False) -> bool:
         """True if it is now ours. `wait` is how long to keep trying; True is for ever."""
@@ -79,21 +85,25 @@ class Lock:
 
     def let_expire(self) -> None:
         """Renew it no more."""
-        if self._is_kept:
-            self._is_kept = False
-            self._storage.drop(self._renew)
+        renewal, self._renewal = self._renewal, None
+        if renewal:
+            self._storage.drop(renewal)
 
     def __enter__(self) -> Self:
         return self._entered(self.acquire(self._wait == inf or self._wait))
 
     def __exit__(self, *_: object) -> None:
-        self.release()
+        try:
+            self.release()
+        except StoreError as error:  # The work is done, and must not look as if it had failed.
+            logger.warning("The lock %r is left to expire. %s", self.name, error)
 
     async def __aenter__(self) -> Self:
         return self._entered(await self.aacquire(self._wait == inf or self._wait))
 
     async def __aexit__(self, *_: object) -> None:
-        await self.arelease()
+        self.let_expire()
+        await in_thread(self.__exit__)
 
     def __repr__(self) -> str:
         return f"<Lock {self.name!r}>"
@@ -101,14 +111,17 @@ class Lock:
     async def acquire_at(self, pace: Pace, wait: float | timedelta | bool) -> bool:
         deadline = monotonic() + (inf if wait is True else to_seconds(wait or 0))
         pause = _FIRST_PAUSE
-        while not await pace.call(self._try):
+        while not (
+            self._try()
+            if pace is BLOCKING
+            else await take_unless_cancelled(self._try, self.release)
+        ):
             if (left := deadline - monotonic()) <= 0:
                 return False
             await pace.sleep(min(random.uniform(pause / 2, pause), left))
             pause = min(2 * pause, _LONGEST_PAUSE)
-        if self._renews:  # Only now: a caller that was cancelled must not keep it for ever.
-            self._is_kept = True
-            self._storage.keep(self._renew, self._ttl)
+        if self._renews:
+            self._keep()
         return True
 
     def _try(self) -> bool:
@@ -116,10 +129,15 @@ class Lock:
             return True
         return self._was_handed_over and self.refresh()
 
-    def _renew(self) -> None:
-        if not self.refresh() and self._is_kept:
-            logger.warning("The lock %r is no longer this process's.", self.name)
-            self.let_expire()
+    def _keep(self) -> None:
+        def renew() -> None:
+            if not self.refresh() and self._renewal is renew:
+                logger.warning("The lock %r is no longer this process's.", self.name)
+                self.let_expire()
+
+        self.let_expire()
+        self._renewal = renew
+        self._storage.keep(renew, self._ttl)
 
     def _entered(self, is_ours: bool) -> Self:
         if not is_ours:

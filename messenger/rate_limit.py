@@ -6,11 +6,11 @@ and come back once. The record of real starts is what enforces the limit.
 
 from dataclasses import dataclass, field
 from math import inf
-from time import monotonic
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from messenger import clock
 from messenger.storage import Storage, key_for
 from messenger.store import Change
 
@@ -26,7 +26,7 @@ class Verdict:
     turn: float
     """When its turn is or was, on the store's clock."""
     decided_at: float
-    ticks: float = field(default_factory=monotonic)
+    ticks: float = field(default_factory=clock.ticks)
 
 
 class _Log:
@@ -72,55 +72,63 @@ class RateLimit:
     def __init__(self, storage: Storage, name: str, limit: int, per: float) -> None:
         self.name = name
         # A handler starts a moment after it is counted, so the window is this much longer.
-        self._margin = min(max(per * 0.05, 0.01), 0.25)
+        self.margin = min(max(per * 0.05, 0.01), 0.25)
         self._storage = storage
         self._limit = limit
-        self._period = per + self._margin
+        self._period = per + self.margin
+        self._idle_after = self._period + max(5 * self.margin, 0.25)
 
     def key(self, part: str) -> str:
         return key_for("rate", f"{len(self.name)}:{self.name}:{part}")
 
-    def ask(self, key: str, turn: float | None) -> Verdict:
-        """May a message start? `turn` is what it was told before, if it has asked."""
+    def ask(self, key: str, turn: float | None, unused: Verdict | None = None) -> Verdict:
+        """May a message start? `turn` is what it was told before, if it has asked.
+
+        `unused` is a start that it was granted and did not make in time.
+        """
 
         def attempt() -> tuple[list[Change], Verdict]:
-            held, plan, starts, last_start = self._read(key)
+            held, plan, starts, last_kept = self._read(key)
             now, its_turn = self._storage.now(), turn
+            if unused:
+                self._uncount(starts, unused, now)
             room_at = starts.next_free(now)
-            if now - last_start > 2 * self._period + _TURN_LASTS:
-                plan.buckets.clear()  # Nobody is coming for those turns: the queue was purged.
+            # Those whose turn it is may be queued behind a long backlog of newcomers.
+            is_going_spare = room_at <= now < plan.latest and now - last_kept > self._idle_after
+            if jumps := its_turn is None and is_going_spare:
+                its_turn = now
             if its_turn is None or (room_at > now and now - its_turn > _TURN_LASTS):
                 its_turn = max(plan.next_free(now), plan.latest, room_at)
                 plan.add(its_turn)
             if not (wait := max(its_turn - now, room_at - now, 0)):
-                starts.add(last_start := now)
-            elif its_turn == turn:
+                starts.add(now)
+                last_kept = last_kept if jumps or unused else now
+            elif its_turn == turn and not unused:
                 return [], Verdict(wait, its_turn, now)
-            return [self._write(key, held, plan, starts, last_start)], Verdict(wait, its_turn, now)
+            return [self._write(key, held, plan, starts, last_kept)], Verdict(wait, its_turn, now)
 
         return self._storage.transact(key, attempt)
 
-    def is_stale(self, verdict: Verdict) -> bool:
-        return monotonic() - verdict.ticks > self._margin / 2
-
-    def postpone(self, key: str, verdict: Verdict) -> None:
-        """Count a start from now, as its process was held up after the verdict."""
-
+    def refund(self, key: str, unused: Verdict) -> None:
         def attempt() -> tuple[list[Change], None]:
-            held, plan, starts, _ = self._read(key)
-            starts.remove(verdict.decided_at)
-            starts.add(now := self._storage.now())
-            return [self._write(key, held, plan, starts, now)], None
+            held, plan, starts, last_kept = self._read(key)
+            self._uncount(starts, unused, self._storage.now())
+            return [self._write(key, held, plan, starts, last_kept)], None
 
         self._storage.transact(key, attempt)
+
+    def _uncount(self, starts: _Log, unused: Verdict, now: float) -> None:
+        if now < unused.decided_at + self._period:  # Later it has gone, and another's would go.
+            starts.remove(unused.decided_at)
 
     def _read(self, key: str) -> tuple[bytes | None, _Log, _Log, float]:
         [held] = self._storage.store.get([key])
         state: Any = from_json(held) if held else {"plan": [], "starts": [], "last": 0}
         # Turns are a little further apart than starts, so that lateness does not add up.
-        plan = _Log(state["plan"], self._limit, self._period + self._margin / 5)
+        plan = _Log(state["plan"], self._limit, self._period + self.margin / 5)
         return held, plan, _Log(state["starts"], self._limit, self._period), state["last"]
 
     def _write(self, key: str, held: bytes | None, plan: _Log, starts: _Log, last: float) -> Change:
         state = {"v": 1, "plan": plan.buckets, "starts": starts.buckets, "last": last}
-        return Change(key, held, to_json(state), 3 * self._period + _TURN_LASTS)
+        # If nobody asks for this long, nobody is coming for the turns: the queue was purged.
+        return Change(key, held, to_json(state), 2 * self._period + _TURN_LASTS)

@@ -1,5 +1,6 @@
 """The store as the rest of the core uses it: from any thread, loop or forked child."""
 
+import asyncio
 import os
 import random
 import sys
@@ -15,7 +16,7 @@ from weakref import WeakSet
 
 from messenger import clock
 from messenger.errors import ConfigurationError, StoreError
-from messenger.loops import inherited
+from messenger.loops import in_thread, inherited
 from messenger.store import MAX_KEY_BYTES, Change, Store
 
 T = TypeVar("T")
@@ -24,6 +25,8 @@ Renewal = Callable[[], object]
 
 _CALIBRATE_EVERY = 10.0
 _STRIPES = 64
+_LONGEST_QUEUEING = 2.0
+_LONGEST_GAP = 3600.0
 
 _storages: WeakSet["Storage"] = WeakSet()
 
@@ -37,7 +40,33 @@ def key_for(kind: str, text: str) -> str:
     return f"{kind}#{blake2b(encoded, digest_size=20).hexdigest()}"
 
 
+async def take_unless_cancelled(take: Callable[[], bool], give_back: Callable[[], object]) -> bool:
+    """A thread cannot be cancelled, so what it took for a caller that has gone is given back."""
+    turn, is_wanted, is_taken = threading.Lock(), True, False
+
+    def try_to_take() -> bool:
+        nonlocal is_taken
+        with turn:
+            is_taken = is_wanted and take()
+        return is_taken
+
+    def undo() -> None:
+        with turn, suppress(StoreError):
+            if is_taken:
+                give_back()
+
+    try:
+        return await in_thread(try_to_take)
+    except asyncio.CancelledError:
+        is_wanted = False
+        await in_thread(undo)
+        raise
+
+
 class Storage:
+    is_local_unasked = False
+    """It is in memory, though no setting says so."""
+
     def __init__(self, build: Callable[[], Store] | None, lease: float, lack: str = "") -> None:
         """With no `build`, `lack` says why there is no store."""
         self.is_set = build is not None
@@ -63,6 +92,8 @@ class Storage:
         return self._store
 
     def require(self, feature: str) -> Store:
+        if self._store is not None:
+            return self._store
         if self._build is None:
             raise ConfigurationError(
                 f"{feature} needs a store that all processes share, and {self._lack}. "
@@ -94,19 +125,26 @@ class Storage:
 
     def transact(self, key: str, attempt: Callable[[], tuple[list[Change], T]]) -> T:
         """Read and decide in `attempt`, again and again until its changes to `key` commit."""
-        with self._stripes[hash(key) % _STRIPES]:  # Only other processes are left to race.
+        # Our own threads take turns, which spares conflicts, but not behind a silent store.
+        stripe = self._stripes[hash(key) % _STRIPES]
+        has_turn = stripe.acquire(timeout=_LONGEST_QUEUEING)
+        try:
             for conflicts in count():
                 changes, result = attempt()
                 if not changes or self.store.commit(changes):
                     break
                 sleep(random.uniform(0, 0.0005 * 2 ** min(conflicts, 5)))
+        finally:
+            if has_turn:
+                stripe.release()
         return result
 
     def keep(self, renewal: Renewal, lifetime: float) -> None:
         """Call it well within each `lifetime`, whatever the handlers do, until `drop`."""
-        due = monotonic() + lifetime / 3
+        gap = min(lifetime / 3, _LONGEST_GAP)
+        due = monotonic() + gap
         with self._changed:
-            self._renewals[renewal] = (due, lifetime / 3)
+            self._renewals[renewal] = (due, gap)
             if self._renewer_wakes is None:
                 threading.Thread(target=self._renew, name="messenger-renewer", daemon=True).start()
             elif due >= self._renewer_wakes:

@@ -13,6 +13,11 @@ from messenger.store import Store
 from messenger.transport import TransportConfig, TransportOptions
 
 _MEMORY = "in-memory"
+_USUAL_PORTS = {
+    store_kind("redis"): 6379,
+    store_kind("postgres"): 5432,
+    store_kind("mysql"): 3306,
+}
 
 
 def choose_store(
@@ -39,7 +44,9 @@ def choose_store(
         _server(config): config for config in reversed(shared) if store_kind(config.dsn.scheme)
     }
     if not shared and (queued or origin.file is None):
-        return Storage(_builder(config_of(f"{_MEMORY}://")), lease)
+        storage = Storage(_builder(config_of(f"{_MEMORY}://")), lease)
+        storage.is_local_unasked = not queued
+        return storage
     if len(servers) != 1:
         lack = "use several servers that could be one" if servers else "have no server to be one"
         return Storage(None, lease, f"the transports {lack}")
@@ -65,4 +72,4 @@ def _server(config: TransportConfig) -> object:
     if kind == store_kind("redis") and not database.isdecimal():  # Then the path names a stream.
         options = {**config.options, **dsn.query}
         database = str(options.get("dbindex") or options.get("db") or 0)
-    return kind, dsn.host, dsn.port, database
+    return kind, dsn.host, dsn.port or _USUAL_PORTS.get(kind), database

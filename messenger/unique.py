@@ -1,11 +1,14 @@
 """`dispatch(unique=...)`: a key that one message holds from its dispatch to its ending."""
 
+from contextlib import suppress
+from functools import partial
 from hashlib import blake2b
 
+from messenger.errors import StoreError
 from messenger.loops import in_thread
 from messenger.plans import Unique
 from messenger.stamps import UniqueStamp
-from messenger.storage import Storage
+from messenger.storage import Storage, take_unless_cancelled
 from messenger.store import Change
 
 _PAST_ITS_DUE_TIME = 86400.0
@@ -25,11 +28,21 @@ class UniqueKeys:
 
     async def claim(self, unique: Unique, id: str, *, resuming: bool = False) -> bool:
         """With `resuming`, this id may have claimed it before and died without sending."""
-        self.storage.require("unique=")
-        commit, key, owner = self.storage.store.commit, f"unique:{unique.key}", id.encode()
-        if await in_thread(commit, [Change(key, None, owner, unique.seconds)]):
-            return True
-        return resuming and await in_thread(commit, [Change(key, owner, owner, unique.seconds)])
+        store = self.storage.require("unique=")
+        key, owner = f"unique:{unique.key}", id.encode()
+        give_back = partial(store.commit, [Change(key, owner, None)])
+
+        def take() -> bool:
+            try:
+                return store.commit([Change(key, None, owner, unique.seconds)]) or (
+                    resuming and store.commit([Change(key, owner, owner, unique.seconds)])
+                )
+            except StoreError:
+                with suppress(StoreError):  # Only the reply may have been lost.
+                    give_back()
+                raise
+
+        return await take_unless_cancelled(take, give_back)
 
     async def free(self, key: str, id: str) -> None:
         if self.storage.is_set:  # A subscriber in another service may have none.

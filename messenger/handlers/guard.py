@@ -5,18 +5,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from messenger.envelope import Envelope
-from messenger.errors import StoreError
+from messenger.errors import ConfigurationError, StoreError
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
+from messenger.locks import Lock
 from messenger.pipeline import CallNext, build
 from messenger.rate_limit import RateLimit
 from messenger.storage import Storage
+from messenger.units import parse_duration, to_seconds
 
 logger = logging.getLogger("messenger.worker")
 
+Seconds = float | timedelta | str
 Ending = Callable[[bool], Awaitable[None]]
 
 STORE_PAUSE = 1.0
@@ -29,6 +33,10 @@ class Run:
     follow_ons: Sequence[Envelope[Any]] = ()
     endings: tuple[Ending, ...] = ()
     """Each is told, after the follow-ons, whether the handler's work now counts as done."""
+    locks: tuple[Lock, ...] = ()
+    """Those that its `endings` are to release."""
+    tickets: tuple[Any, ...] = ()
+    """For the rate limits that it has passed, which must all count it from its real start."""
     least_wait = 0.0
     """Before a retry."""
 
@@ -68,6 +76,14 @@ class Guard(ABC):
         if isinstance(item, type) and issubclass(item, Guard):
             item = build(item)
         return item if isinstance(item, Guard) else None
+
+
+def seconds_in(duration: Seconds, argument: str) -> float:
+    """In YAML, a guard's duration is text such as `10m`."""
+    try:
+        return parse_duration(duration) if isinstance(duration, str) else to_seconds(duration)
+    except ValueError as error:
+        raise ConfigurationError(f"{argument} cannot be used: {error}") from None
 
 
 async def insist(host: Host, write: Callable[[], Awaitable[object]]) -> None:

@@ -28,6 +28,12 @@ class Discard(Exception):
     """Drop the message without failing it."""
 
 
+def release_for(outage: StoreError) -> Release:
+    release = Release(random.uniform(1, 2))
+    release.__cause__ = outage
+    return release
+
+
 @contextmanager
 def waiting_for_store(can_release: bool = True) -> Iterator[None]:
     """While the store is down, a message neither runs unguarded nor fails."""
@@ -35,5 +41,5 @@ def waiting_for_store(can_release: bool = True) -> Iterator[None]:
         yield
     except StoreError as error:
         if can_release:
-            raise Release(random.uniform(1, 2)) from error
+            raise release_for(error) from error
         raise

@@ -1,23 +1,22 @@
 """A circuit breaker that all workers share."""
 
+import asyncio
 import random
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from messenger.envelope import Envelope
-from messenger.errors import ConfigurationError
-from messenger.handlers.guard import Check, Guard, Run, Site, insist
+from messenger.errors import ConfigurationError, StoreUnavailable
+from messenger.handlers.guard import Check, Guard, Run, Seconds, Site, insist, seconds_in
 from messenger.handlers.signals import Discard, Release, waiting_for_store
 from messenger.loops import in_thread
 from messenger.middleware.keys import Key, bind_key
-from messenger.pipeline import CallNext
+from messenger.pipeline import CallNext, is_async
 from messenger.storage import Storage, key_for
 from messenger.store import Change
-from messenger.units import to_seconds
 
 _MOST_EXCEPTIONS = 10_000
 
@@ -33,20 +32,24 @@ class ThrottlesExceptions(Guard):
     def __init__(
         self,
         max_exceptions: int = 10,
-        window: float | timedelta = 600,
-        backoff: float | timedelta = 0,
+        window: Seconds = 600,
+        backoff: Seconds = 0,
         *,
         key: Key | None = None,
         when: type[Exception] | tuple[type[Exception], ...] | Callable[[Any], bool] = Exception,
     ) -> None:
         self._most = max_exceptions
-        self._window = to_seconds(window)
-        self._backoff = to_seconds(backoff)
+        self._window = seconds_in(window, "window")
+        self._backoff = seconds_in(backoff, "backoff")
         self._key = key
         self._when = when
         if not (1 <= max_exceptions <= _MOST_EXCEPTIONS and self._window):
             raise ConfigurationError(
                 f"ThrottlesExceptions takes 1 to {_MOST_EXCEPTIONS:,} exceptions, and a window."
+            )
+        if not (callable(when) or isinstance(when, tuple)) or is_async(when):
+            raise ConfigurationError(
+                "when= takes an exception class, a tuple of them, or a plain function of the error."
             )
 
     def bind(self, site: Site) -> Check:
@@ -57,12 +60,10 @@ class ThrottlesExceptions(Guard):
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
             key = key_for("breaker", key_of(envelope.message))
             with waiting_for_store(run.in_worker):
-                held, open_for = await in_thread(_look, storage, key)
-            if open_for > 0:  # Not all at one instant, or all would fail before it opened again.
-                raise Release(open_for + random.uniform(0, min(self._window / 10, 5)))
+                held = await self._wait_until_closed(storage, key, run)
             try:
                 envelope = await call_next(envelope)
-            except (Discard, Release):
+            except (Discard, Release, StoreUnavailable):
                 raise
             except Exception as error:
                 if self._counts(error):
@@ -76,6 +77,17 @@ class ThrottlesExceptions(Guard):
             return envelope
 
         return check
+
+    async def _wait_until_closed(self, storage: Storage, key: str, run: Run) -> bytes | None:
+        while True:
+            held, open_for = await in_thread(_look, storage, key)
+            if open_for <= 0:
+                return held
+            # Not all at one instant, or all would fail before it opened again.
+            wait = open_for + random.uniform(0, min(self._window / 10, 5))
+            if run.in_worker:
+                raise Release(wait)
+            await asyncio.sleep(wait)
 
     def _counts(self, error: Exception) -> bool:
         when = self._when

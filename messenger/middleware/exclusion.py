@@ -2,19 +2,17 @@
 
 import asyncio
 import random
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, HandlerOverran
-from messenger.handlers.guard import Check, Guard, Run, Site, insist
+from messenger.handlers.guard import Check, Guard, Run, Seconds, Site, insist, seconds_in
 from messenger.handlers.signals import Discard, Release, waiting_for_store
 from messenger.locks import Lock
 from messenger.loops import in_thread
 from messenger.middleware.keys import Key, bind_key
 from messenger.pipeline import CallNext
-from messenger.units import to_seconds
 
 _DONE = b"done"
 _INLINE_PAUSE = 0.02
@@ -31,12 +29,14 @@ class WithoutOverlapping(Guard):
     def __init__(
         self,
         key: Key | None = None,
-        release_after: float | timedelta | None = None,
-        expire_after: float | timedelta | None = None,
+        release_after: Seconds | None = None,
+        expire_after: Seconds | None = None,
     ) -> None:
         self._key = key
-        self._release_after = None if release_after is None else to_seconds(release_after)
-        self._expire_after = to_seconds(expire_after or 0) or None
+        self._release_after = (
+            None if release_after is None else seconds_in(release_after, "release_after")
+        )
+        self._expire_after = seconds_in(expire_after or 0, "expire_after") or None
 
     def bind(self, site: Site) -> Check:
         site.storage.require(f"WithoutOverlapping on {site.handler}")
@@ -47,16 +47,9 @@ class WithoutOverlapping(Guard):
             with waiting_for_store(run.in_worker):
                 while not await lock.aacquire():
                     await _come_back(run, self._release_after)
-            has_stopped = True
-            try:
-                return await call_next(envelope)
-            except (HandlerOverran, asyncio.CancelledError):
-                has_stopped = False  # Its thread may run on until the process ends.
-                raise
-            finally:
-                lock.let_expire()
-                if has_stopped:
-                    await insist(run.host, lock.arelease)
+            envelope = await _call_holding(lock, envelope, call_next, run)
+            await insist(run.host, lock.arelease)
+            return envelope
 
         return check
 
@@ -64,9 +57,9 @@ class WithoutOverlapping(Guard):
 class Idempotent(Guard):
     """Skip a message whose key, by default its id, has succeeded here within `ttl`."""
 
-    def __init__(self, key: Key | None = None, ttl: float | timedelta = _A_WEEK) -> None:
+    def __init__(self, key: Key | None = None, ttl: Seconds = _A_WEEK) -> None:
         self._key = key
-        self._ttl = to_seconds(ttl)
+        self._ttl = seconds_in(ttl, "ttl")
         if not self._ttl:
             raise ConfigurationError("With a ttl of zero, Idempotent would remember nothing.")
 
@@ -88,15 +81,26 @@ class Idempotent(Guard):
                     if await in_thread(storage.store.get, [lock.key]) == [_DONE]:
                         raise Discard
                     await _come_back(run, None)
-            earlier, run.endings = run.endings, (*run.endings, partial(end, lock, run))
-            try:
-                return await call_next(envelope)
-            except (HandlerOverran, asyncio.CancelledError):
-                run.endings = earlier
-                lock.let_expire()
-                raise
+            envelope = await _call_holding(lock, envelope, call_next, run)
+            run.locks += (lock,)
+            run.endings += (partial(end, lock, run),)
+            return envelope
 
         return check
+
+
+async def _call_holding(
+    lock: Lock, envelope: Envelope[Any], call_next: CallNext, run: Run
+) -> Envelope[Any]:
+    """The lock is still held only if the call succeeds."""
+    try:
+        return await call_next(envelope)
+    except (HandlerOverran, asyncio.CancelledError):
+        lock.let_expire()  # Its thread may run on until the process ends.
+        raise
+    except BaseException:
+        await insist(run.host, lock.arelease)
+        raise
 
 
 async def _come_back(run: Run, after: float | None) -> None:

@@ -1,9 +1,11 @@
 """Waiting for a turn under a rate limit."""
 
 import asyncio
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Any
 
+from messenger import clock
 from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, suggest
 from messenger.handlers.guard import Check, Guard, Run, Site
@@ -12,7 +14,7 @@ from messenger.handlers.signals import Release, waiting_for_store
 from messenger.loops import in_thread
 from messenger.middleware.keys import Key, bind_key
 from messenger.pipeline import CallNext
-from messenger.rate_limit import RateLimit
+from messenger.rate_limit import RateLimit, Verdict
 from messenger.stamps import TurnsStamp
 
 # A message that waits in a worker holds up those behind it, so only short waits happen there.
@@ -37,33 +39,66 @@ class RateLimited(Guard):
         key_of = bind_key(self._key or "", site)
 
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
-            host = run.host if run.in_worker else None
-            await take_turn(limit, key_of(envelope.message), envelope, host, _NEWCOMERS_PATIENCE)
-            return await call_next(envelope)
+            outer = run.tickets
+            run.tickets = (*outer, _Ticket(limit, key_of(envelope.message), envelope))
+            try:
+                await _redeem(run.tickets, run.host if run.in_worker else None, _NEWCOMERS_PATIENCE)
+                return await call_next(envelope)
+            finally:
+                run.tickets = outer
 
         return check
+
+
+class _Ticket:
+    """One message's dealings with one limit."""
+
+    def __init__(self, limit: RateLimit, part: str, envelope: Envelope[Any]) -> None:
+        self._limit = limit
+        self._key = limit.key(part)
+        self.label = blake2b(self._key.encode(errors="surrogatepass"), digest_size=4).hexdigest()
+        self.turn = stamp.turns.get(self.label) if (stamp := envelope.last(TurnsStamp)) else None
+        self._granted: Verdict | None = None
+        self._good_for = limit.margin / 2
+
+    @property
+    def is_good(self) -> bool:
+        """It is counted, and so lately that the count is true of a start now."""
+        return self._granted is not None and clock.ticks() - self._granted.ticks < self._good_for
+
+    async def ask(self) -> float:
+        """How long to wait before asking again."""
+        verdict = await in_thread(self._limit.ask, self._key, self.turn, self._granted)
+        # A store that is always slower than the margin must not be asked for ever.
+        self._good_for = 2 * self._good_for if self._granted else self._limit.margin / 2
+        self._granted, self.turn = None if verdict.wait else verdict, verdict.turn
+        return verdict.wait
+
+    async def refund(self) -> None:
+        if granted := self._granted:
+            self._granted = None
+            await in_thread(self._limit.refund, self._key, granted)
 
 
 async def take_turn(
     limit: RateLimit, part: str, envelope: Envelope[Any], host: Host | None, patience: float
 ) -> None:
-    """Return once it is counted. With a `host`, a long wait is spent in the broker."""
-    key = limit.key(part)
-    label = blake2b(key.encode(errors="surrogatepass"), digest_size=4).hexdigest()
-    turn = stamp.turns.get(label) if (stamp := envelope.last(TurnsStamp)) else None
+    await _redeem([_Ticket(limit, part, envelope)], host, patience)
 
+
+async def _redeem(tickets: Sequence[_Ticket], host: Host | None, patience: float) -> None:
+    """Return once all the limits count it. With a `host`, a long wait is spent in the broker."""
     with waiting_for_store(host is not None):
-        while True:
-            verdict = await in_thread(limit.ask, key, turn)
-            if not verdict.wait:
-                break
-            longest = max(patience, _PATIENCE_AT_ITS_TURN if verdict.turn == turn else 0)
-            turn = verdict.turn
+        while ticket := next((each for each in tickets if not each.is_good), None):
+            promised = ticket.turn
+            if not (wait := await ticket.ask()):
+                continue
+            for each in tickets:
+                await each.refund()
+            longest = max(patience, _PATIENCE_AT_ITS_TURN if ticket.turn == promised else 0)
             if host is None:
-                await asyncio.sleep(verdict.wait)
-            elif verdict.wait > longest or not await host.wait(verdict.wait):
-                release = Release(verdict.wait)
-                release.turns = {label: turn}
+                await asyncio.sleep(wait)
+            elif wait > longest or not await host.wait(wait):
+                release = Release(wait)
+                release.turns = {each.label: each.turn for each in tickets if each.turn is not None}
                 raise release
-        if limit.is_stale(verdict):
-            await in_thread(limit.postpone, key, verdict)

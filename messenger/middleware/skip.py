@@ -1,5 +1,6 @@
 """Dropping a message on a condition."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -29,7 +30,8 @@ class Skip(Guard):
 
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
             ask = partial(condition, envelope.message)
-            if bool(await (ask() if is_awaited else run.host.offload(ask))) is self._skips_if:
+            answer = ask() if is_awaited else await run.host.offload(ask)
+            if bool(await answer if inspect.isawaitable(answer) else answer) is self._skips_if:
                 raise Discard
             return await call_next(envelope)
 
