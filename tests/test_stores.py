@@ -3,10 +3,8 @@
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
-import psycopg
-import pymysql
 import pytest
 import redis
 
@@ -26,25 +24,6 @@ SERVERS = ["redis", "postgres", "mysql"]
 SQL = ["sqlite", "postgres", "mysql"]
 
 
-@pytest.fixture
-def store_dsn(dsn_of, app_name):
-    """The DSN of a backend, whose store's table goes when the test ends."""
-    with_tables = []
-
-    def dsn(kind):
-        found = dsn_of(kind)
-        if kind in ("postgres", "mysql"):
-            with_tables.append(found)
-        return found
-
-    yield dsn
-    for found in with_tables:
-        run_sql(found, f"DROP TABLE IF EXISTS {app_name}_store")
-        with suppress(psycopg.errors.UndefinedTable, pymysql.ProgrammingError):
-            forget = "DELETE FROM messenger_schema WHERE table_name = %s"
-            run_sql(found, forget, [f"{app_name}_store"])
-
-
 class TestMemory(StoreConformance):
     is_shared = False
 
@@ -55,8 +34,8 @@ class TestMemory(StoreConformance):
 
 class TestShared(StoreConformance):
     @pytest.fixture(params=["redis", "sqlite", "postgres", "mysql"])
-    def dsn(self, request, store_dsn):
-        return store_dsn(request.param)
+    def dsn(self, request, dsn_of):
+        return dsn_of(request.param)
 
     @pytest.fixture
     def store_app_name(self, app_name):
@@ -79,12 +58,12 @@ def pooler(server_url):
 
 class TestPostgresBehindATransactionPooler(StoreConformance):
     @pytest.fixture
-    def dsn(self, pooler, store_dsn):
-        return f"{pooler}?{store_dsn('postgres').partition('?')[2]}"
+    def dsn(self, pooler, dsn_of):
+        return f"{pooler}?{dsn_of('postgres').partition('?')[2]}"
 
 
 @pytest.fixture
-def open_store(store_dsn, app_name):  # With store_dsn, so that it is closed before the clean-up.
+def open_store(dsn_of, app_name):  # With dsn_of, so that it is closed before the clean-up.
     with ExitStack() as stack:
 
         def open(dsn, app_name=app_name, **options):
@@ -116,9 +95,9 @@ class TestServers:
         assert "hunter2" not in str(raised.value)
 
     def test_a_connection_that_was_dropped_while_idle_fails_nothing(
-        self, open_store, store_dsn, kind, monkeypatch
+        self, open_store, dsn_of, kind, monkeypatch
     ):
-        with Proxy(store_dsn(kind)) as proxy:
+        with Proxy(dsn_of(kind)) as proxy:
             store = open_store(proxy.dsn)
             store.increment("n", 1, None)
             proxy.cut()
@@ -128,8 +107,8 @@ class TestServers:
             proxy.restore()
             assert store.increment("n", 1, None) == 3
 
-    def test_a_silent_link_fails_every_caller_in_time(self, open_store, store_dsn, kind):
-        with Proxy(store_dsn(kind)) as proxy, ThreadPoolExecutor(8) as threads:
+    def test_a_silent_link_fails_every_caller_in_time(self, open_store, dsn_of, kind):
+        with Proxy(dsn_of(kind)) as proxy, ThreadPoolExecutor(8) as threads:
             store = open_store(proxy.dsn)
             store.put("key", b"1", None)
             proxy.swallow()
@@ -140,8 +119,8 @@ class TestServers:
             proxy.restore()
             assert store.get(["key"]) == [b"1"]
 
-    def test_a_write_whose_reply_is_lost_is_not_repeated(self, open_store, store_dsn, kind):
-        dsn, confirmed, failed = store_dsn(kind), [], []
+    def test_a_write_whose_reply_is_lost_is_not_repeated(self, open_store, dsn_of, kind):
+        dsn, confirmed, failed = dsn_of(kind), [], []
         direct = open_store(dsn)
         direct.setup()
 
@@ -168,24 +147,24 @@ class TestServers:
 
 @pytest.mark.parametrize("kind", SQL)
 class TestSql:
-    def test_expired_rows_are_deleted_as_it_is_used(self, open_store, store_dsn, app_name, kind):
-        store = open_store(dsn := store_dsn(kind))
+    def test_expired_rows_are_deleted_as_it_is_used(self, open_store, dsn_of, app_name, kind):
+        store = open_store(dsn := dsn_of(kind))
         store.put("kept", b"1", None)
         for start in range(0, 1000, 100):
             assert store.commit([Change(f"{{s}}{start + n}", None, b"", 0) for n in range(100)])
         [(rows,)] = query(dsn, f"SELECT COUNT(*) FROM {table_of(dsn, app_name)}")
         assert (rows <= 201, store.get(["kept"])) == (True, [b"1"])
 
-    def test_the_printed_sql_makes_a_table_that_works(self, open_store, store_dsn, kind):
-        store = open_store(dsn := store_dsn(kind), auto_setup=False, queues=["a"], lease=5)
+    def test_the_printed_sql_makes_a_table_that_works(self, open_store, dsn_of, kind):
+        store = open_store(dsn := dsn_of(kind), auto_setup=False, queues=["a"], lease=5)
         with pytest.raises(StoreError, match="messenger setup"):
             store.get(["key"])
         for statement in store.setup_sql():
             query(dsn, statement)
         assert store.increment("key", 1, None) == 1
 
-    def test_a_newer_table_is_left_alone(self, open_store, store_dsn, app_name, kind):
-        open_store(dsn := store_dsn(kind)).setup()
+    def test_a_newer_table_is_left_alone(self, open_store, dsn_of, app_name, kind):
+        open_store(dsn := dsn_of(kind)).setup()
         table = table_of(dsn, app_name)
         query(dsn, f"UPDATE messenger_schema SET version = 2 WHERE table_name = '{table}'")
         with pytest.raises(StoreError, match="schema version 2"):
@@ -193,8 +172,8 @@ class TestSql:
 
 
 class TestRedis:
-    def test_a_transports_stream_and_options_change_no_key(self, open_store, store_dsn):
-        server = store_dsn("redis").rpartition("/")[0]
+    def test_a_transports_stream_and_options_change_no_key(self, open_store, dsn_of):
+        server = dsn_of("redis").rpartition("/")[0]
         open_store(server).put("key", b"1", 60)
         borrowed = open_store(f"{server}/stream/group", queues=[], auto_setup=False, lease=5)
         assert borrowed.take("key") == b"1"
