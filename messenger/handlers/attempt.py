@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from messenger.envelope import Envelope, Status, being_handled
-from messenger.errors import HandlerFailed
+from messenger.errors import HandlerFailed, StoreUnavailable
 from messenger.events import Event
 from messenger.handlers.guard import Run
 from messenger.handlers.handler import Handler
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
-from messenger.handlers.signals import Discard
+from messenger.handlers.signals import Discard, release_for
 from messenger.stamps import HandledStamp, ListenerStamp
 from messenger.steps import Amendment
 from messenger.threads import answer_of_coroutine, unwrap
@@ -79,18 +79,31 @@ class Attempt:
 
     async def end_runs(self, *, only_failed: bool = False) -> None:
         """Tell the guards whose work counts as done. Only for once the follow-ons are sent."""
-        for handler, run in self.runs:
-            is_done = self.successes.get(handler) is run and handler not in self.errors
-            if run.endings and not (only_failed and is_done):
-                endings, run.endings = run.endings, ()
-                for ending in endings:
-                    await ending(is_done)
+        try:
+            for handler, run in self.runs:
+                is_done = self.successes.get(handler) is run and handler not in self.errors
+                if run.endings and not (only_failed and is_done):
+                    endings, run.endings = run.endings, ()
+                    for ending in endings:
+                        await ending(is_done)
+        except BaseException:
+            self._abandon()
+            raise
+
+    def _abandon(self) -> None:
+        """No ending will come, and this process must not renew the locks for ever."""
+        for _, run in self.runs:
+            for lock in run.locks:
+                lock.let_expire()
 
     def note(self, handler: Handler | None, error: BaseException) -> None:
         """A worker outlives whatever a handler raises. A caller keeps its Ctrl-C and cancel."""
         is_ours = self.host.has_given_up and isinstance(error, asyncio.CancelledError)
         if is_ours or not (self.outlives_errors or isinstance(error, Exception)):
+            self._abandon()
             raise error
+        if self.in_worker and isinstance(error, StoreUnavailable):
+            error = release_for(error)
         self.errors[handler] = error
 
     def raise_errors(self) -> None:
