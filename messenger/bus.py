@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import cached_property
 from traceback import walk_stack
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from messenger import admin
 from messenger.application import Application
@@ -34,6 +34,9 @@ from messenger.worker.limits import Summary, WorkerOptions
 from messenger.worker.worker import Worker
 from messenger.workflows.batches import Batches
 
+if TYPE_CHECKING:
+    from messenger.testing import Fake
+
 M = TypeVar("M")
 
 framework_bus: ContextVar[Callable[[], "Bus"] | None] = ContextVar("messenger.bus", default=None)
@@ -49,13 +52,13 @@ class Bus:
 
     def __init__(
         self,
-        handlers: Iterable[Any] = (),
+        handlers: Iterable[object] = (),
         *,
-        providers: Iterable[Any] = (),
-        middleware: Iterable[Any] = (),
-        transports: Mapping[str, Any] | None = None,
+        providers: Iterable[object] = (),
+        middleware: Iterable[object] = (),
+        transports: Mapping[str, object] | None = None,
         routing: Mapping[Any, str | Iterable[str]] | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         """Takes the keys of the YAML file, where objects may stand for their import paths."""
         sources = [handlers] if isinstance(handlers, str) else handlers
@@ -206,6 +209,15 @@ class Bus:
 
     async def apurge(self, *transports: str) -> dict[str, int]:
         return await acall_io(admin.purge(self.application.links_to_purge(transports)))
+
+    def fake(self, *, mute: Iterable[type] = ()) -> "Fake":
+        """For a test: keep all in memory and record it, from now until the fake is restored.
+
+        mute: classes whose handlers are not to run inline, such as events.
+        """
+        from messenger.testing import Fake
+
+        return Fake(self.application, mute)
 
     def close(self) -> None:
         """Disconnect. Nothing is lost without it, and a later call connects again."""

@@ -9,8 +9,8 @@ from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, describe
 from messenger.message import import_path
 
-CallNext = Callable[[Envelope[Any]], Awaitable[Envelope[Any]]]
-Middleware = Callable[[Envelope[Any], CallNext], Awaitable[Envelope[Any]]]
+CallNext = Callable[[Envelope[object]], Awaitable[Envelope[object]]]
+Middleware = Callable[[Envelope[object], CallNext], Awaitable[Envelope[object]]]
 
 
 def compose(stack: Sequence[Middleware], innermost: CallNext) -> CallNext:

@@ -21,7 +21,7 @@ class Context:
 
     __slots__ = ("_follow_ons", "_handler", "envelope")
 
-    def __init__(self, envelope: Envelope[Any], handler: str = "") -> None:
+    def __init__(self, envelope: Envelope[object], handler: str = "") -> None:
         self.envelope = envelope
         self._handler = handler
         self._follow_ons: list[Envelope[Any]] | None = []

@@ -11,7 +11,7 @@ from messenger.retry import RetryService, RetryStrategy
 from messenger.schema import validate
 from messenger.units import to_seconds
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 _HANDLER_MARK = "__messenger_handler__"
 _PROVIDER_MARK = "__messenger_provider__"
@@ -41,10 +41,10 @@ def handler(
     priority: int = 0,
     from_transport: str | None = None,
     bus: str | None = None,
-    middleware: Iterable[Any] = (),
-    retry: RetryStrategy | RetryService | Mapping[str, Any] | int | None = None,
+    middleware: Iterable[object] = (),
+    retry: RetryStrategy | RetryService | Mapping[str, object] | int | None = None,
     timeout: float | timedelta | None = None,
-    on_failure: Callable[..., Any] | None = None,
+    on_failure: Callable[..., object] | None = None,
     queue_on: str | None = None,
     size: int | None = None,
     wait: float | timedelta | None = None,
@@ -57,10 +57,10 @@ def handler(
     priority: int = 0,
     from_transport: str | None = None,
     bus: str | None = None,
-    middleware: Iterable[Any] = (),
-    retry: RetryStrategy | RetryService | Mapping[str, Any] | int | None = None,
+    middleware: Iterable[object] = (),
+    retry: RetryStrategy | RetryService | Mapping[str, object] | int | None = None,
     timeout: float | timedelta | None = None,
-    on_failure: Callable[..., Any] | None = None,
+    on_failure: Callable[..., object] | None = None,
     queue_on: str | None = None,
     size: int | None = None,
     wait: float | timedelta | None = None,
