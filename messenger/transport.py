@@ -224,7 +224,7 @@ Position = tuple[int, int]
 
 @dataclass(frozen=True)
 class Sieve:
-    """Which messages may be wanted. One with no id always passes, and it is no fault if others do."""
+    """Which messages may be wanted. One with no id always passes; others may pass too."""
 
     ids: Sequence[str] = ()
     """If there are any, its id is one of them."""

@@ -58,9 +58,9 @@ class Matcher:
         return bool(self._ids or self._terms or any(filters))
 
     def sieve(self, place: Place, newest_first: bool, after: Position | None) -> Sieve:
-        get = self.selection.get
-        origin = None if get("transport") == place.transport else get("transport")
-        texts = filter(None, (*self._terms, get("type"), get("batch"), origin))
+        given = self.selection
+        origin = None if given.get("transport") == place.transport else given.get("transport")
+        texts = filter(None, (*self._terms, given.get("type"), given.get("batch"), origin))
         words = {word for text in texts for word in _PLAIN.findall(text.lower())}
         ids = self._ids or set(map(id_in, self._refs or ()))
         can_send = len(ids) <= _MOST_IDS and all(id.isascii() and id.isprintable() for id in ids)
@@ -82,15 +82,15 @@ class Matcher:
         return message
 
     def _fits(self, message: FailedMessage, place: Place) -> bool:
-        get = self.selection.get
-        name, since = get("type"), get("since")
+        given = self.selection
+        name, since = given.get("type"), given.get("since")
         return (
             (not self._ids or message.id in self._ids)
             and (self._refs is None or message.ref in self._refs)
             and (name is None or f".{message.type}".endswith((f".{name}", f"\\{name}")))
             and (since is None or (message.failed_at is not None and message.failed_at >= since))
-            and get("transport") in (None, message.transport, place.transport)
-            and get("batch") in (None, message.batch)
+            and given.get("transport") in (None, message.transport, place.transport)
+            and given.get("batch") in (None, message.batch)
         )
 
     def _mentions(self, message: FailedMessage) -> bool:

@@ -8,7 +8,7 @@ from messenger import headers as wire
 from messenger.loops import call_io
 from messenger.transport import Packet, dead_letter_queue
 
-_FRAME = """  File "/srv/shop/.venv/lib/python3.11/site-packages/httpx/_client.py", line {line}, in _send
+_FRAME = """  File "/srv/venv/lib/python3.11/site-packages/httpx/_client.py", line {line}, in _send
     response = self._send_handling_redirects(request, follow_redirects=follow_redirects)
                ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^^
 """

@@ -58,7 +58,8 @@ _SIFT = """
 -- Gives the entries that pass, and the last id that it looked at, or '' at the end. It stops
 -- after a megabyte or so, as the server does nothing else meanwhile.
 local command, from, to, limit = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
-local words, ids, find, lower = cjson.decode(ARGV[5]), cjson.decode(ARGV[6]), string.find, string.lower
+local words, ids = cjson.decode(ARGV[5]), cjson.decode(ARGV[6])
+local find, lower = string.find, string.lower
 local function passes(fields)
     if fields[1] ~= 'id' or fields[2] == '' then return true end
     if next(ids) and not ids[fields[2]] then return false end
@@ -94,9 +95,9 @@ class RedisCursor:
         self._client = client
         self._stream = stream
         self._wanted = json.dumps(list(sieve.words)), json.dumps(dict.fromkeys(sieve.ids, True))
-        self._command, self._first, self._last = (
-            ("XREVRANGE", last_id, b"-") if sieve.newest_first else ("XRANGE", b"-", last_id)
-        )
+        self._command = "XREVRANGE" if sieve.newest_first else "XRANGE"
+        self._first = last_id if sieve.newest_first else b"-"
+        self._last = b"-" if sieve.newest_first else last_id
         self._reached = sieve.after
         self._has_ended = last_id is None
 
