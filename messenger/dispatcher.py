@@ -159,7 +159,9 @@ class Dispatcher:
         except BaseException as error:
             if not (attempt.in_worker or isinstance(error, Exception)):
                 raise
-            logger.exception("on_failure of %s failed for %s", handler.name, envelope.id)
+            # A worker logs the message's own failure as the one error.
+            log = logger.warning if attempt.in_worker else logger.error
+            log("on_failure of %s failed for %s", handler.name, envelope.id, exc_info=True)
         finally:
             being_handled.reset(token)
 

@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import monotonic
 
 from messenger.errors import MessengerError, describe
@@ -46,7 +47,16 @@ class Chores:
     def stop(self) -> None:
         self._stopping.set()
 
-    def join(self) -> None:
+    def join(self, farewells: Sequence[Callable[[], object]] = ()) -> None:
+        """The farewells run in order, and get no more time than the chores."""
+
+        def take_leave() -> None:
+            for farewell in farewells:
+                with suppress(MessengerError):
+                    farewell()
+
+        self._threads.append(last := threading.Thread(target=take_leave, daemon=True))
+        last.start()
         deadline = monotonic() + _TIME_TO_FINISH
         for thread in self._threads:
             thread.join(max(0, deadline - monotonic()))

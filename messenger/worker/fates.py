@@ -119,7 +119,9 @@ class Fates:
         try:
             wait = strategy.next_wait(envelope, error, failing_for=age)
         except Exception:
-            logger.exception("The retry strategy failed, so %s is parked.", envelope.id)
+            logger.warning(
+                "The retry strategy failed, so %s is parked.", envelope.id, exc_info=True
+            )
             wait = None
         if wait is None:
             return Kind.FAILED, Wait(0)

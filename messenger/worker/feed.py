@@ -18,7 +18,7 @@ from messenger.errors import TransportError
 from messenger.link import Link
 from messenger.loops import io_loop
 from messenger.threads import Mailbox, wait_for_event
-from messenger.transport import Delivery, Receiver
+from messenger.transport import Delivery, Packet, Receiver
 from messenger.worker.prefetch import Prefetch
 from messenger.worker.returns import Identity, identity
 
@@ -50,6 +50,8 @@ class Feed:
         self.ready: deque[Delivery] = deque()
         self.handed_back: deque[Identity] = deque(maxlen=2048)
         self.is_connected = False
+        self.is_paused: bool | None = False
+        """Set it to None before `open`, and nothing is fetched until `pause` has been called."""
         self.is_dry = False
         """The queue had nothing at the last look, or cannot be reached."""
         self.found_empty_at = 0.0
@@ -70,7 +72,8 @@ class Feed:
         self._closing = False
         self._flushed = asyncio.Event()
         self._stop: asyncio.Task[None] | None = None
-        self._is_paused = False
+        self._may_fetch = asyncio.Event()
+        self._is_ignored = False
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -79,6 +82,12 @@ class Feed:
         is_empty = self.found_empty_at > self.settled_at or not self.is_connected
         return is_empty and not self.held
 
+    @property
+    def is_in_touch(self) -> bool:
+        """With no room it fetches nothing, and only what it holds can show that the broker left."""
+        has_lost_all = bool(held := list(self.held)) and all(each.lost for each in held)
+        return self.is_connected and not (has_lost_all or (held and self._is_ignored))
+
     def hold_at_least(self, count: int) -> None:
         if count > self._prefetch.window:
             self._prefetch.hold_at_least(count)
@@ -86,8 +95,15 @@ class Feed:
 
     def pause(self, is_paused: bool) -> None:
         """From any thread. A paused feed holds only the messages that are running."""
-        self._is_paused = is_paused
+        self.is_paused = is_paused
+        io_loop().call_soon_threadsafe(self._may_fetch.set)
         io_loop().call_soon_threadsafe(self._has_room.set)
+        self._wake()
+
+    async def is_open_for_work(self) -> bool:
+        if self.is_paused is None:
+            await self._may_fetch.wait()
+        return self.is_paused is False
 
     def ack(self, delivery: Delivery) -> None:
         self._settled.post((delivery, True))
@@ -106,6 +122,7 @@ class Feed:
     async def stop(self) -> None:
         """Fetch no more, and hand back what has not been started."""
         self._stopping.set()
+        self._may_fetch.set()
         if self._tasks:
             self._stop = self._stop or asyncio.create_task(self._stop_once())
             await asyncio.shield(self._stop)
@@ -143,7 +160,7 @@ class Feed:
 
     async def _fetch(self) -> None:
         while not self._stopping.is_set():
-            if self._is_paused:
+            if not await self.is_open_for_work():
                 await self._sit_out_pause()
                 continue
             window = min(self._prefetch.window, self._limit or self._prefetch.window)
@@ -162,9 +179,6 @@ class Feed:
                 deliveries = await self._reconnect(error)
                 started = 0
             self.held.update(deliveries)
-            if self._is_paused:
-                self._hand_back(deliveries)
-                continue
             self.ready.extend(deliveries)
             self.is_dry = not deliveries
             if deliveries:
@@ -183,24 +197,39 @@ class Feed:
         """
         if self._slots == 1 or len(self.ready) <= 2 * self._prefetch.window:
             return
-        await self._hand_back_all_but(self._prefetch.window)
+        self._hand_back(await self._take_all_but(self._prefetch.window))
 
     async def _sit_out_pause(self) -> None:
-        await self._hand_back_all_but(0)
+        unstarted = await self._take_all_but(0)
         self.is_dry = True
-        while self._is_paused and not self._stopping.is_set():
+        if self._slots > 1 and self.link.transport.lease is None:
+            unstarted = await self._send_again(unstarted)
+        self._hand_back(unstarted)
+        while self.is_paused and not self._stopping.is_set():
             self.found_empty_at = monotonic()
             self._wake()
             self._has_room.clear()
             await wait_for_event(self._has_room, _IDLE_WAIT)
 
-    async def _hand_back_all_but(self, count: int) -> None:
+    async def _send_again(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """A broker that has no leases counts a release as a crash. Gives those not replaced."""
+        copies = {
+            each: Packet(each.id, each.body, each.headers, self.queue)
+            for each in deliveries
+            if each.id and not (each.lost or each.problem)
+        }
+        errors = await asyncio.gather(*map(self.link.submit, copies.values()))
+        replaced = {each for each, error in zip(copies, errors, strict=True) if not error}
+        self._queue_up([(each, True) for each in replaced])
+        return [each for each in deliveries if each not in replaced]
+
+    async def _take_all_but(self, count: int) -> list[Delivery]:
         surplus = self._pop_all_but(count)
         with suppress(TransportError):
             arrived = await self._receiver.receive(sys.maxsize, prefetch=0, wait=0)
             self.held.update(arrived)
             surplus += arrived
-        self._hand_back(surplus)
+        return surplus
 
     def _pop_all_but(self, count: int) -> list[Delivery]:
         surplus = []
@@ -252,7 +281,7 @@ class Feed:
                 await self._insist(self._receiver.ack, acks)
             if len(acks) < len(batch):
                 await self._insist(self._receiver.release, [d for d, is_ack in batch if not is_ack])
-            self.settled_at = monotonic()
+            self.settled_at, self._is_ignored = monotonic(), False
             self.held.difference_update(delivery for delivery, _ in batch)
             self._prefetch.finished(len(acks))
             # With a deep window no handler waits on an ack, and fewer acks mean fewer wake-ups.
@@ -265,6 +294,7 @@ class Feed:
         try:
             return await settle(deliveries)
         except TransportError as error:
+            self._is_ignored = True
             logger.warning("Cannot settle messages of %s yet. %s", self.queue, error)
         try:
             await _backing_off(self._stopping, give_up=True)(settle, deliveries)
@@ -280,7 +310,9 @@ class Feed:
             try:
                 if self.held:
                     await self._receiver.extend(list(self.held))
+                self._is_ignored = False
             except TransportError as error:
+                self._is_ignored = True
                 logger.warning("Cannot renew the leases on %s. %s", self.queue, error)
 
     async def _report_crash(self, work: Callable[[], Awaitable[None]]) -> None:

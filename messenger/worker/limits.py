@@ -108,7 +108,7 @@ class Limits:
             and self._counts[Kind.RETRY] + self._counts[Kind.FAILED] >= self._failures
         ):
             return "failure limit reached"
-        if self._memory and _resident_bytes() > self._memory:
+        if self._memory and resident_bytes() > self._memory:
             return "memory limit reached"
         return None
 
@@ -123,7 +123,7 @@ class Limits:
         return Summary(self.reason or "", *(self._counts[kind] for kind in Kind))
 
 
-def _resident_bytes() -> int:
+def resident_bytes() -> int:
     import psutil
 
     return psutil.Process().memory_info().rss

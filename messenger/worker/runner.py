@@ -89,7 +89,7 @@ class Runner:
 
     def _fill_from(self, lane: Lane) -> None:
         feed, slots = lane.feed, self.slots
-        while feed.ready and slots.free > 0 and not self._limits.reason:
+        while feed.ready and slots.free > 0 and not (self._limits.reason or feed.is_paused):
             try:
                 delivery = feed.ready.popleft()
             except IndexError:  # The feed has just handed it back.
@@ -205,7 +205,7 @@ class Runner:
                 else:
                     return self._acknowledge(lane, delivery, outcome)
             except MessengerError as error:
-                logger.error("Cannot record the outcome of %s yet. %s", outcome.id, error)
+                logger.warning("Cannot record the outcome of %s yet. %s", outcome.id, error)
                 if self._limits.reason:
                     return lane.feed.release(delivery)
                 lane.stalls += 1

@@ -69,7 +69,7 @@ class Timekeeper:
 
     async def _outlast(self, name: str, seconds: float, answer: asyncio.Future[Answer]) -> None:
         error = timed_out(name, seconds, HandlerOverran)
-        logger.error("%s and cannot be cancelled, so this process has to end.", error)
+        logger.warning("%s and cannot be cancelled, so this process has to end.", error)
         self.overrunning.update(tasks := message_tasks.get(()))
         self._on_overrun()
         either: list[asyncio.Future[Any]] = [answer, self._about_to_end]
@@ -85,5 +85,5 @@ class Timekeeper:
             await asyncio.sleep(1)
             name, deadline = self._deadlines.get(asyncio.current_task(self._loop), ("", 0))
             if name and monotonic() > deadline:
-                logger.error("%s is blocking the event loop past its timeout.", name)
+                logger.warning("%s is blocking the event loop past its timeout.", name)
                 return self._on_blocked()

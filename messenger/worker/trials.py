@@ -39,7 +39,7 @@ class Trials:
             was_due = self._is_due.is_set()
             self._is_due.clear()
             for lane in runner.lanes:
-                if await _has_suspects(lane):
+                if await acall_io(lane.feed.is_open_for_work()) and await _has_suspects(lane):
                     with runner.holding(), suppress(TransportError):
                         await self._try_suspects(lane)
             runner.holds -= was_due
@@ -52,7 +52,7 @@ class Trials:
                 return  # Another worker was free sooner.
         for each in runner.lanes:
             await acall_io(each.feed.flush())
-        if runner.slots.is_closed:
+        if runner.slots.is_closed or lane.feed.is_paused:
             return
         trial = self._trial_lane(lane)
         await acall_io(trial.feed.open())
@@ -61,6 +61,8 @@ class Trials:
         runner.fill()
         while not runner.slots.is_closed and (runner.tasks or not trial.feed.is_idle):
             await self._change()
+            if lane.feed.is_paused and not trial.feed.is_paused:
+                trial.feed.pause(True)
         if not runner.slots.is_closed:  # Or else the worker is closing all its feeds.
             await acall_io(trial.feed.stop())
             await acall_io(trial.feed.close())

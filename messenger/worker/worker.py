@@ -53,10 +53,12 @@ class Worker:
         """Set by whoever owns the process. It is called from any thread."""
         self._workshop = workshop
         self.chores = dict(chores)
-        """Add to these, and to `observers`, before it runs."""
+        """Add to these, and to `observers` and `farewells`, before it runs."""
         self.observers: list[Observer] = []
+        self.farewells: list[Callable[[], object]] = []
+        """Blocking calls for when all is settled."""
         self._doing = Chores()
-        self._transports = tuple(dict.fromkeys(source.link.name for source in sources))
+        self.transports = tuple(dict.fromkeys(source.link.name for source in sources))
         self._trying: asyncio.Task[None] | None = None
         self._stop_signals = stop_signals
         self._wakeups: Mailbox[None] | None = None
@@ -64,6 +66,16 @@ class Worker:
         self._hosts: list[WorkerHost] = []
         self._give_up_at: float | None = None
         self.crash: BaseException | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self._trying is not None
+
+    @property
+    def busy(self) -> int:
+        """How many of its slots are taken."""
+        free = max(self._runner.slots.free, 0) if self.has_started else self.limits.concurrency
+        return self.limits.concurrency - free
 
     def run(self) -> Summary:
         """Block until it stops. On the main thread, SIGTERM and SIGINT stop it cleanly.
@@ -159,7 +171,7 @@ class Worker:
             connecting.result()
             queues = ", ".join(feed.queue for feed in self.feeds)
             logger.info("Consuming %s, %d at a time.", queues, self.limits.concurrency)
-            await self._announce(WorkerStarted(transports=self._transports))
+            await self._announce(WorkerStarted(transports=self.transports))
             self._trying = asyncio.create_task(self._try_suspects())
             self._doing.start(self.chores)
 
@@ -248,8 +260,8 @@ class Worker:
         await asyncio.gather(*(acall_io(feed.close()) for feed in self._open_feeds()))
         if self._trying and not overrunning:
             reason = self.limits.reason or ""
-            await self._announce(WorkerStopped(transports=self._transports, reason=reason))
-        await asyncio.to_thread(self._doing.join)
+            await self._announce(WorkerStopped(transports=self.transports, reason=reason))
+        await asyncio.to_thread(self._doing.join, self.farewells if self._trying else ())
         self._timekeeper.close()
         self._pool.close()
 
