@@ -27,6 +27,9 @@ Headers = dict[str, Any]
 UNCOUNTED = -1
 """As a delivery's `returns`: it has been out before, and the broker does not say how often."""
 
+AS_SENT = 0.0
+"""As a delivery's `ready_at`: it was not delayed, and the broker does not say when it came."""
+
 
 def dead_letter_queue(queue: str) -> str:
     """Each work queue has this one beside it. A backend must be able to send to and browse it."""
@@ -90,6 +93,10 @@ class Delivery:
     """Why and when, if it was the broker that put it in a dead-letter queue."""
     problem: str | None = None
     """Why it has to be parked unread, if a serializer has found a reason."""
+
+    def ready_at(self) -> float | None:
+        """When it fell due, in seconds since the epoch. A backend that can tell overrides this."""
+        return None
 
 
 @dataclass(frozen=True)

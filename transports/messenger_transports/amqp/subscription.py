@@ -13,7 +13,7 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from messenger.threads import wait_for_event
-from messenger.transport import UNCOUNTED, Delivery, Headers
+from messenger.transport import AS_SENT, UNCOUNTED, Delivery, Headers
 from messenger_transports.amqp.connection import close_quietly, reply_text
 from messenger_transports.amqp.topology import LADDER_HEADER_PREFIX
 
@@ -36,6 +36,13 @@ _REJECTIONS = {
     "maxlen": "Its queue was full.",
     "delivery_limit": "It reached its queue's delivery limit.",
 }
+
+
+class _Undelayed(Delivery):
+    __slots__ = ()
+
+    def ready_at(self) -> float:
+        return AS_SENT
 
 
 class Subscription:
@@ -159,7 +166,8 @@ class Subscription:
             return
         properties = message.header.properties
         raw = properties.headers or {}
-        delivery = Delivery(properties.message_id, message.body, _plain_headers(raw), tag)
+        kind = Delivery if "x-death" in raw else _Undelayed
+        delivery = kind(properties.message_id, message.body, _plain_headers(raw), tag)
         if properties.message_type:
             delivery.headers.setdefault("type", properties.message_type)
         if self._browsing:

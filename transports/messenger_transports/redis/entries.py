@@ -22,6 +22,13 @@ _ID = "x-messenger-id"
 _PHP_STRING = re.compile(rb's:\d+:"(.*)";', re.DOTALL)
 
 
+class _Entry(Delivery):
+    __slots__ = ()
+
+    def ready_at(self) -> float:
+        return int(self.receipt[1].partition(b"-")[0]) / 1000
+
+
 def read_entry(stream: Stream, entry: Any) -> Delivery:
     entry_id, flat, *returns = entry
     pairs = iter(flat)
@@ -36,7 +43,7 @@ def read_entry(stream: Stream, entry: Any) -> Delivery:
         headers = stored_headers.load(fields.get(b"headers", b"{}"))
         if b"type" in fields:
             headers.setdefault("type", fields[b"type"].decode(errors="backslashreplace"))
-    return Delivery(message_id or None, body, headers, (stream, entry_id), *returns)
+    return _Entry(message_id or None, body, headers, (stream, entry_id), *returns)
 
 
 def routing_key_of(delivery: Delivery) -> str | None:

@@ -77,7 +77,8 @@ class QueueTable:
 
     def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
         cursor.execute(
-            f"SELECT id, message_id, headers, body, lease_token FROM {self._in_order} "
+            "SELECT id, message_id, headers, body, lease_token, available_at "
+            f"FROM {self._in_order} "
             f"WHERE queue = ? AND {self._is_ready} "
             f"ORDER BY available_at, id LIMIT ? {self._dialect.lock_rows}",
             (queue, limit),
@@ -188,7 +189,7 @@ class QueueTable:
 
 def _by_token(deliveries: Sequence[Delivery]) -> dict[str, list[int]]:
     by_token: dict[str, list[int]] = {}
-    for row_id, token in (delivery.receipt for delivery in deliveries):
+    for row_id, token, _ in (delivery.receipt for delivery in deliveries):
         by_token.setdefault(token, []).append(row_id)
     return by_token
 
@@ -198,10 +199,17 @@ def _delay_ms(delay: float) -> int:
     return ceil(delay * 1000) + 1 if delay else 0
 
 
+class _Row(Delivery):
+    __slots__ = ()
+
+    def ready_at(self) -> float | None:
+        milliseconds = self.receipt[2]  # A row that was written by hand may not say when.
+        return milliseconds / 1000 if milliseconds and isinstance(milliseconds, int) else None
+
+
 def delivery_of(row: Sequence[Any], token: str, returns: int = 0) -> Delivery:
     """A row written by hand may hold anything. It is still handed on, to be parked."""
     row_id, message_id, headers_text, body = row[:4]
     body = body if isinstance(body, bytes) else str(body).encode()
-    return Delivery(
-        message_id or None, body, stored_headers.load(headers_text), (row_id, token), returns
-    )
+    receipt = (row_id, token, row[5])
+    return _Row(message_id or None, body, stored_headers.load(headers_text), receipt, returns)
