@@ -25,6 +25,7 @@ from messenger.link import Link
 from messenger.locks import Lock
 from messenger.loops import acall_io, call_io, in_thread, run_blocking
 from messenger.message import is_message_class
+from messenger.operations.control import Control
 from messenger.schema import validate
 from messenger.settings.loader import Origin, find_file, load_file
 from messenger.settings.models import Settings
@@ -219,6 +220,33 @@ class Bus:
 
         return Fake(self.application, mute)
 
+    def pause(self, *transports: str) -> list[str]:
+        """Have all workers leave these transports alone, or all of them, until `resume`."""
+        return self._control.pause(*transports)
+
+    async def apause(self, *transports: str) -> list[str]:
+        return await in_thread(self.pause, *transports)
+
+    def resume(self, *transports: str) -> list[str]:
+        """Gives those that had been paused."""
+        return self._control.resume(*transports)
+
+    async def aresume(self, *transports: str) -> list[str]:
+        return await in_thread(self.resume, *transports)
+
+    def paused(self) -> list[str]:
+        return self._control.paused()
+
+    async def apaused(self) -> list[str]:
+        return await in_thread(self.paused)
+
+    def stop_workers(self) -> None:
+        """Have every worker that has started by now finish what it runs, and stop."""
+        self._control.stop_workers()
+
+    async def astop_workers(self) -> None:
+        await in_thread(self.stop_workers)
+
     def close(self) -> None:
         """Disconnect. Nothing is lost without it, and a later call connects again."""
         for closing in _start_closing(self.application.links.values()):
@@ -255,6 +283,10 @@ class Bus:
         """Add the stamp of whatever takes this dispatch in place of its transports."""
         if holder := next(filter(None, (ask() for ask in self.application.holders)), None):
             options["stamps"] = (HoldStamp(holder=holder), *as_stamps(options.get("stamps", ())))
+
+    @property
+    def _control(self) -> Control:
+        return Control(self.application.storage, self.application.links_named)
 
     def _wire(self, settings: Settings, origin: Origin) -> None:
         buses: dict[str, Bus] = {}

@@ -20,6 +20,7 @@ from messenger.handlers.locator import Scanner
 from messenger.imports import load, walk
 from messenger.infrastructure import Infrastructure
 from messenger.message import is_message_class, wire_name
+from messenger.operations.tracing import traced
 from messenger.pipeline import Middleware, as_middleware, build, name_of
 from messenger.retry import RetryStrategy
 from messenger.routing import Routing, find_class
@@ -168,13 +169,15 @@ class Loader:
             sends=sends,
             allow_no_senders=defaults.allow_no_senders,
         )
+        with self._at("tracing"):
+            spans, workflows = traced(self._settings.tracing, sender, self._base.dsns, engine)
         return Dispatcher(
             name,
-            policy=BusPolicy(shared + own, handles, defaults.allow_no_handlers),
+            policy=BusPolicy(spans + shared + own, handles, defaults.allow_no_handlers),
             handlers=handlers,
             sender=sender,
             given=self._given(name),
-            workflows=engine,
+            workflows=workflows,
             lifecycle=engine.tools.lifecycle,
         )
 

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
+from messenger import clock
 from messenger.application import Application
 from messenger.errors import ConfigurationError, RoutingError, suggest
 from messenger.handlers.host import Host
 from messenger.loops import offload_for_caller
+from messenger.operations.control import Control
+from messenger.operations.meter import Meter, Sink
+from messenger.operations.remote import Follower, Reporter
+from messenger.operations.statistics import Statistics
 from messenger.worker.fates import Source
 from messenger.worker.limits import Limits, WorkerOptions
 from messenger.worker.processor import Workshop
@@ -14,8 +19,15 @@ from messenger.workflows.tally import Tally
 
 
 def build_worker(
-    application: Application, transports: Sequence[str], options: WorkerOptions
+    application: Application,
+    transports: Sequence[str],
+    options: WorkerOptions,
+    *,
+    sinks: Sequence[Sink] = (),
+    born: float | None = None,
 ) -> Worker:
+    """The `sinks` get its measurements. A `stop-workers` since `born` stops it."""
+    born = born or clock.ticks()
     limits, code = Limits(options), application.code
     sources = sources_of(application, transports)
     if wanted := options.get("queues"):
@@ -30,7 +42,9 @@ def build_worker(
             )
     workshop = workshop_of(application)
     chores = application.chores(Host(offload_for_caller, (sources[0].link, sources[0].queue)))
-    return Worker(sources, workshop, chores, limits, application.settings.stop_signals)
+    worker = Worker(sources, workshop, chores, limits, application.settings.stop_signals)
+    _equip(worker, application, list(sinks), born)
+    return worker
 
 
 def sources_of(application: Application, transports: Sequence[str]) -> list[Source]:
@@ -52,6 +66,22 @@ def sources_of(application: Application, transports: Sequence[str]) -> list[Sour
 def workshop_of(application: Application) -> Workshop:
     code, tally = application.code, Tally(application.ledger, application.batches)
     return Workshop(code.catalog, code.dispatchers, code.engine, tally)
+
+
+def _equip(worker: Worker, application: Application, sinks: list[Sink], born: float) -> None:
+    if (storage := application.storage).is_set:
+        follower = Follower(worker, Control(storage, application.links_named), storage, born)
+        worker.chores["learn whether to pause or stop"] = follower.look
+    if storage.is_set and application.settings.statistics:
+        reporter = Reporter(worker, Statistics(storage))
+        worker.chores["report statistics"] = reporter.report
+        worker.farewells.append(reporter.leave)
+        sinks.append(reporter.add)
+    if sinks:
+        meter = Meter(application.code.catalog, sinks)
+        worker.observers.append(meter.observe)
+        worker.chores["add up measurements"] = meter.flush
+        worker.farewells.insert(0, meter.flush)
 
 
 def _only_queues(sources: list[Source], wanted: Sequence[str]) -> list[Source]:

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import ANY
 
 import pytest
 
@@ -64,7 +63,7 @@ def test_dispatch_stats_and_purge(project, durable_dsn):
     assert project.json("dispatch", "job", '{"number": 1}', "--id", "mine")["id"] == "mine"
     project.run("dispatch", "support.jobs.Job", "{}", "--delay", "1h")
     delayed, in_flight = (None, None) if durable_dsn.startswith("amqp") else (1, 0)
-    expected = {"ready": 1, "delayed": delayed, "in_flight": in_flight, "failed": 0, "oldest": ANY}
+    expected = {"ready": 1, "delayed": delayed, "in_flight": in_flight, "failed": 0}
     assert project.json("stats") == {"async": expected}
     assert "Say which" in project.error("purge")
     purged = project.run("purge", "async")

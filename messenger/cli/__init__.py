@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from messenger.cli import admin, batch, consume, debug, dispatch, failed, init, make, stats
+from messenger.cli import admin, batch, consume, control, debug, dispatch, failed, init, make, stats
 from messenger.cli.common import print_error
 from messenger.errors import MessengerError
 
@@ -24,6 +24,9 @@ app.command()(dispatch.dispatch)
 app.add_typer(failed.app, name="failed")
 app.add_typer(batch.app, name="batch")
 app.command()(stats.stats)
+app.command()(control.pause)
+app.command()(control.resume)
+app.command()(control.stop_workers)
 app.command()(admin.setup)
 app.command()(admin.purge)
 app.command()(debug.debug)

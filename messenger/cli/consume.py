@@ -3,21 +3,30 @@
 import gc
 import io
 import logging
+import os
 import signal
 import sys
 from enum import StrEnum
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from messenger import clock
 from messenger.bus import Bus
 from messenger.cli.common import Config, Transports, parsed
-from messenger.cli.process import WorkerProcess
+from messenger.cli.process import UPLINK_VARIABLE, WorkerProcess
 from messenger.cli.supervisor import Supervisor
+from messenger.errors import ConfigurationError
+from messenger.operations.health import vitals_of
+from messenger.operations.uplink import Uplink
+from messenger.staffing import build_worker
 from messenger.units import parse_duration, parse_size
 from messenger.worker.limits import DEFAULT_CONCURRENCY, DEFAULT_GRACE, WorkerOptions
-from messenger.worker.log import JsonFormatter, TextFormatter
+from messenger.worker.log import JsonFormatter, TextFormatter, tag_records
+
+if TYPE_CHECKING:
+    from messenger.operations.monitor import Monitor
 
 
 class LogFormat(StrEnum):
@@ -73,6 +82,10 @@ def consume(
             help="Stop when nothing is ready, running, or due for a retry within 10s.",
         ),
     ] = False,
+    http: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz there."),
+    ] = None,
     quiet: Annotated[
         bool, typer.Option("--quiet", "-q", help="Log only retries, failures and outages.")
     ] = False,
@@ -85,6 +98,7 @@ def consume(
     With none named: all but the failure transports. SIGTERM or Ctrl-C lets running handlers
     finish; a second one exits at once.
     """
+    born = clock.ticks()  # Before the handlers are imported: a deploy may be replacing them.
     in_seconds = partial(parse_duration, bare_unit=1)
     grace_seconds = parsed("--grace", in_seconds, grace) or 0
     options = WorkerOptions(
@@ -100,20 +114,48 @@ def consume(
     process = WorkerProcess()
     # Nothing is held yet, so a stop while the handlers are being imported is a clean one.
     signal.signal(signal.SIGTERM, lambda *_: process.exit_at_once())
+    address = parsed("--http", _parse_address, http)
+    pipe = os.environ.pop(UPLINK_VARIABLE, None)
+    monitor = _serve(*address) if address and not pipe else None
+    outlet = Uplink(int(pipe)) if pipe else monitor
     with Bus.from_yaml(config) as bus:
-        worker = bus.worker(*(transports or ()), **options)
+        sinks = [outlet.add] if outlet else []
+        worker = build_worker(bus.application, transports or (), options, sinks=sinks, born=born)
         _configure_logging(quiet, as_json or log_format is LogFormat.JSON)
         if process.is_supervised or not (processes or reload):
+            if outlet:
+                outlet.follow(partial(vitals_of, worker))
             gc.freeze()  # What is loaded by now stays, so spare the collector from walking it.
             raise typer.Exit(process.run(worker))
-    supervisor = Supervisor(processes or 1, grace_seconds, bus.application.settings.stop_signals)
+    stop_signals = bus.application.settings.stop_signals
+    supervisor = Supervisor(processes or 1, grace_seconds, stop_signals, monitor)
     if reload:
         supervisor.reload_on_changes(bus.application.origin.root)
     supervisor.run()
 
 
+def _parse_address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+        raise ValueError("give HOST:PORT, such as 127.0.0.1:9100, or 0.0.0.0:9100 in a container")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+def _serve(host: str, port: int) -> "Monitor":
+    try:
+        from messenger.operations.monitor import Monitor
+    except ImportError:
+        raise ConfigurationError(
+            "--http needs prometheus-client. Install messenger-py with its `metrics` extra."
+        ) from None
+    monitor = Monitor()
+    monitor.serve(host, port)
+    return monitor
+
+
 def _configure_logging(quiet: bool, as_json: bool) -> None:
     """Our lines, and the handlers' own unless the application has set up logging itself."""
+    tag_records()
     stream = logging.StreamHandler(sys.stderr)
     stream.setFormatter(JsonFormatter() if as_json else TextFormatter())
     level = logging.WARNING if quiet else logging.INFO

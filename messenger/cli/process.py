@@ -13,6 +13,8 @@ from messenger.worker.worker import EMPTY, OVERRAN, Worker
 
 LIFELINE_VARIABLE = "MESSENGER_LIFELINE"
 """In a supervisor's child: a pipe whose closing, for any reason, means stop."""
+UPLINK_VARIABLE = "MESSENGER_UPLINK"
+"""In a supervisor's child, under `--http`: the pipe on which to report."""
 REPLACE_ME = 75
 
 _SPENT_VARIABLE = "MESSENGER_SPENT"

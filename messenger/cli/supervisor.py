@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from messenger.cli.process import LIFELINE_VARIABLE, REPLACE_ME, own_command
+from messenger.cli.process import LIFELINE_VARIABLE, REPLACE_ME, UPLINK_VARIABLE, own_command
 from messenger.errors import ConfigurationError
+from messenger.operations.uplink import Downlink
+
+if TYPE_CHECKING:
+    from messenger.operations.monitor import Monitor
 
 logger = logging.getLogger("messenger.supervisor")
 
@@ -23,14 +28,19 @@ _WATCHED = (".py", ".yaml", ".yml", ".env")
 
 
 class _Child:
-    def __init__(self, events: "SimpleQueue[object]") -> None:
+    def __init__(self, events: "SimpleQueue[object]", monitor: "Monitor | None") -> None:
         self.started = monotonic()
         self.kill_at: float | None = None
         # Not a signal: systemd and Ctrl-C signal every process, and a second one means "now".
         theirs, self._lifeline = os.pipe()
-        environment = os.environ | {LIFELINE_VARIABLE: str(theirs)}
-        self.process = subprocess.Popen(own_command(), env=environment, pass_fds=[theirs])
-        os.close(theirs)
+        pipes = {LIFELINE_VARIABLE: theirs}
+        if monitor:
+            ours, pipes[UPLINK_VARIABLE] = os.pipe()
+            monitor.workers[self] = Downlink(ours, monitor.add).vitals
+        environment = os.environ | {name: str(pipe) for name, pipe in pipes.items()}
+        self.process = subprocess.Popen(own_command(), env=environment, pass_fds=[*pipes.values()])
+        for pipe in pipes.values():
+            os.close(pipe)
         threading.Thread(target=self._report_exit, args=[events], daemon=True).start()
 
     def stop(self, grace: float) -> None:
@@ -51,7 +61,10 @@ class _Place:
 
 
 class Supervisor:
-    def __init__(self, processes: int, grace: float, stop_signals: Sequence[int]) -> None:
+    def __init__(
+        self, processes: int, grace: float, stop_signals: Sequence[int], monitor: "Monitor | None"
+    ) -> None:
+        self._monitor = monitor
         self._places = [_Place() for _ in range(processes)]
         self._grace = grace
         self._stop_signals = stop_signals
@@ -102,7 +115,7 @@ class Supervisor:
         now, due = monotonic(), [monotonic() + 60]
         for place in self._places:
             if place.child is None and place.start_at <= now:
-                place.child = _Child(self._events)
+                place.child = _Child(self._events, self._monitor)
                 logger.info("Started the worker process %d.", place.child.process.pid)
             elif place.child is None:
                 due.append(place.start_at)
@@ -139,6 +152,8 @@ class Supervisor:
         code, was_asked = child.process.returncode, child.kill_at is not None
         child.stop(0)
         place.child = None
+        if self._monitor:
+            del self._monitor.workers[child]
         if self._is_stopping or (code == 0 and not was_asked):
             self._places.remove(place)
             return

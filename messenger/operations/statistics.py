@@ -138,7 +138,7 @@ class Statistics:
 
     def announce(self, id: str, status: WorkerStatus | None) -> None:
         """None says that the worker has gone."""
-        key, value = _WORKERS + id, status and _STATUS.dump_json(status)
+        key, value = _WORKERS + id, _STATUS.dump_json(status) if status else None
 
         def attempt() -> tuple[list[Change], None]:
             [held] = self._storage.store.get([key])

@@ -167,8 +167,8 @@ class Settings(StrictModel):
     """The SMTP server that takes `SendEmail`."""
     statistics: bool = True
     """Whether workers report to the store, for the dashboard."""
-    tracing: bool = False
-    """Whether to make OpenTelemetry spans."""
+    tracing: bool | None = None
+    """Whether to make OpenTelemetry spans. By default: if a tracer provider is installed."""
     serializer: _Serializer = None
     """The format on the wire: `json`, `symfony`, `celery`, or the import path of your own."""
     send_timeout: Duration = Field(default=10, gt=0)
