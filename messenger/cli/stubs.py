@@ -11,24 +11,18 @@ class $cls(Message, name="$wire_name"):
 '''
 
 MESSAGE_TEST = """\
-from messenger import Bus, handler
+from messenger import Bus
 
 from $module import $cls
 
 
 def test_it_reaches_a_worker_unchanged() -> None:
-    received: list[$cls] = []
+    bus = Bus(transports={"async": "in-memory://"})
 
-    @handler
-    def receive(message: $cls) -> None:
-        received.append(message)
+    with bus.fake() as fake:
+        bus.dispatch($cls(id=1), transport="async")
 
-    message = $cls(id=1)
-    with Bus(handlers=[receive], transports={"async": "in-memory://"}) as bus:
-        bus.dispatch(message, transport="async")
-        bus.consume(stop_when_empty=True)
-
-    assert received == [message]
+    fake.assert_dispatched($cls(id=1))
 """
 
 _FUNCTION = '''
@@ -80,14 +74,16 @@ def test_it_handles_the_$parameter() -> None:
 
 MIDDLEWARE = '''\
 import logging
-from typing import Any
 
 from messenger import CallNext, Envelope
 
 logger = logging.getLogger(__name__)
 
 
-async def $function(envelope: Envelope[Any], call_next: CallNext) -> Envelope[Any]:
+async def $function(
+    envelope: Envelope[object],
+    call_next: CallNext,
+) -> Envelope[object]:
     """Runs at dispatch, and again in the worker. Without `call_next`, it skips."""
     step = "Handling" if envelope.received else "Dispatching"
     logger.debug("%s %s", step, envelope.id)
