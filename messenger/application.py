@@ -1,14 +1,17 @@
 """What the buses of one set of settings share."""
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import ClassVar
 
 from messenger.cache import Cache
 from messenger.envelope import wrap
+from messenger.errors import RoutingError
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
 from messenger.infrastructure import Infrastructure
+from messenger.link import Link
 from messenger.loading import Additions, Code, Loader
 from messenger.outbox.relay import Relay
 from messenger.plans import Holder
@@ -60,8 +63,29 @@ class Application(Infrastructure):
             scheduler = Scheduler(code.schedules, self.storage, code.dispatchers[None])
             chores["run the schedules"] = scheduler.tick
         if self.outbox:
-            chores["relay the outbox"] = self.relay(host)
+            chores["relay the outbox"] = self.relay(host.home)
         return chores
 
-    def relay(self, host: Host) -> Relay:
-        return Relay(self.require_outbox("The relay"), self.code.engine, host, self.storage.lease)
+    def relay(self, home: tuple[Link, str] | None = None) -> Relay:
+        """What has no route goes to `home`: by default, the queue that a worker takes first."""
+        links = self.links_named((), with_failures=False)
+        home = home or next(((link, link.queues[0]) for link in links if link.queues), None)
+        return Relay(self.require_outbox("The relay"), self.code.engine, home, self.storage.lease)
+
+    def holder(self, transaction: object, after_commit: object, is_blocking: bool) -> Holder | None:
+        """Whatever takes a dispatch with these options, in place of its transports."""
+        if after_commit is None and transaction is None:
+            return next(filter(None, (ask() for ask in self.holders)), None)
+        if after_commit is None and transaction is False:
+            return None
+        if after_commit is not None and transaction is not None:
+            raise RoutingError("Give transaction= or after_commit=, not both.")
+        if "sqlalchemy" not in sys.modules:
+            raise RoutingError("transaction= and after_commit= take a SQLAlchemy session.")
+        from messenger.outbox import sessions
+
+        if after_commit is not None:
+            return sessions.until_commit(after_commit, self.code.engine.launch, is_blocking)
+        return sessions.in_transaction(
+            transaction, self.require_outbox("transaction="), is_blocking
+        )

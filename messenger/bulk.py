@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, Unpack
 
 from messenger.dispatcher import Dispatcher
-from messenger.envelope import Envelope, SendOptions, Status, wrap
+from messenger.envelope import Envelope, SendOptions, Status, as_stamps, wrap
 from messenger.errors import (
     InvalidMessage,
     MessengerError,
@@ -15,6 +15,7 @@ from messenger.errors import (
     is_passing,
 )
 from messenger.loops import run_blocking
+from messenger.stamps import HoldStamp
 
 _FIRST_CHUNK = 16
 _LARGEST_CHUNK = 1000
@@ -104,7 +105,9 @@ class Bulk:
         return self._result(unread=None)
 
     async def _flush_while_idle(self) -> None:
-        while True:
+        # A session takes one task at a time, and the input may be reading from it.
+        is_held = any(isinstance(s, HoldStamp) for s in as_stamps(self._options.get("stamps", ())))
+        while not is_held:
             await asyncio.sleep(_CHUNK_SECONDS)
             if self._chunk and monotonic() > self._chunk_ends:
                 await asyncio.shield(self._flush_in_turn())

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from traceback import walk_stack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
@@ -19,11 +19,12 @@ from messenger.bulk import Bulk
 from messenger.cache import Cache
 from messenger.dispatcher import Dispatcher
 from messenger.envelope import DispatchOptions, Envelope, SendOptions, as_stamps, wrap
-from messenger.errors import ConfigurationError, suggest
+from messenger.errors import ConfigurationError, MessengerError, suggest
 from messenger.failed import FailedMessages
+from messenger.infrastructure import OUTBOX_NAME
 from messenger.link import Link
 from messenger.locks import Lock
-from messenger.loops import acall_io, call_io, in_thread, run_blocking
+from messenger.loops import acall_io, call_io, in_thread, offload_for_caller, run_blocking
 from messenger.message import is_message_class
 from messenger.operations.control import Control
 from messenger.schema import validate
@@ -102,31 +103,61 @@ class Bus:
         """Import the handlers and check the routing now, if that has had to wait for first use."""
         _ = self._dispatcher
 
-    def dispatch(self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
+    def dispatch(
+        self,
+        message: M,
+        *,
+        transaction: object = None,
+        after_commit: object = None,
+        **options: Unpack[DispatchOptions],
+    ) -> Envelope[M]:
         """Send the message along its route and wait for the broker to confirm it.
 
         With no route it is handled here and now. Options: `delay` or `at`, `transport`, `queue`,
         `routing_key`, `stamps`, `id`, `unique`, `unique_for`, `correlation_id`, and
         `when=False` to do nothing.
+
+        transaction: a SQLAlchemy session or connection, in whose transaction it is written to the
+            outbox. False sends it now, even inside Django's `atomic()`.
+        after_commit: a SQLAlchemy session, whose commit sends it. This needs no outbox.
         """
-        if self.application.holders:
-            self._hold(options)
+        if self.application.holders or transaction is not None or after_commit is not None:
+            self._hold(options, transaction, after_commit, is_blocking=True)
         return self._dispatcher.dispatch(wrap(message, **options))
 
-    async def adispatch(self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
-        if self.application.holders:
-            self._hold(options)
+    async def adispatch(
+        self,
+        message: M,
+        *,
+        transaction: object = None,
+        after_commit: object = None,
+        **options: Unpack[DispatchOptions],
+    ) -> Envelope[M]:
+        if self.application.holders or transaction is not None or after_commit is not None:
+            self._hold(options, transaction, after_commit, is_blocking=False)
         return await self._dispatcher.start(wrap(message, **options))
 
-    def dispatch_many(self, messages: Iterable[object], **options: Unpack[SendOptions]) -> int:
+    def dispatch_many(
+        self,
+        messages: Iterable[object],
+        *,
+        transaction: object = None,
+        after_commit: object = None,
+        **options: Unpack[SendOptions],
+    ) -> int:
         """Stream the messages out and say how many there were, or raise `DispatchManyError`."""
-        self._hold(options)
+        self._hold(options, transaction, after_commit, is_blocking=True)
         return Bulk(self._dispatcher, **options).run(iter(_plural(messages)))
 
     async def adispatch_many(
-        self, messages: Iterable[object] | AsyncIterable[object], **options: Unpack[SendOptions]
+        self,
+        messages: Iterable[object] | AsyncIterable[object],
+        *,
+        transaction: object = None,
+        after_commit: object = None,
+        **options: Unpack[SendOptions],
     ) -> int:
-        self._hold(options)
+        self._hold(options, transaction, after_commit, is_blocking=False)
         stream = aiter(messages) if isinstance(messages, AsyncIterable) else iter(_plural(messages))
         return await Bulk(self._dispatcher, **options).arun(stream)
 
@@ -191,18 +222,41 @@ class Bus:
         return run_blocking(self.asetup(*transports))
 
     async def asetup(self, *transports: str) -> list[str]:
-        warnings = await acall_io(admin.set_up(self.application.links_named(transports)))
-        if not transports and (storage := self.application.storage).is_set:
-            await in_thread(storage.store.setup)
+        app, warnings, errors = self.application, list[str](), []
+        outbox, links = app.targets(transports)
+        steps: list[Callable[[], Awaitable[Any]]] = [partial(_set_up, link) for link in links]
+        if outbox:
+            steps.insert(0, partial(offload_for_caller, outbox.database.setup))
+        if not transports and app.storage.is_set:
+            steps.append(partial(in_thread, app.storage.store.setup))
+        for step in steps:
+            try:
+                warnings += await step() or []
+            except MessengerError as error:  # One that is down does not keep the others waiting.
+                errors.append(error)
+        if errors:
+            for other in errors[1:]:
+                errors[0].add_note(str(other))
+            raise errors[0]
         return warnings
 
     def stats(self, *transports: str) -> dict[str, admin.Stats]:
-        app = self.application
-        return call_io(admin.count(app.links_named(transports), app.failure_transports))
+        """By transport. The outbox, if there is one, counts as one called `outbox`."""
+        return run_blocking(self.astats(*transports))
 
     async def astats(self, *transports: str) -> dict[str, admin.Stats]:
-        app = self.application
-        return await acall_io(admin.count(app.links_named(transports), app.failure_transports))
+        outbox, links = self.application.targets(transports)
+        stats = await acall_io(admin.count(links, self.application.failure_transports))
+        if outbox:
+            stats[OUTBOX_NAME] = await offload_for_caller(outbox.backlog)
+        return stats
+
+    def relay(self) -> int:
+        """Send what waits in the outbox, and say how many went. Every worker does this too."""
+        return self.application.relay().drain()
+
+    async def arelay(self) -> int:
+        return await asyncio.to_thread(self.relay)
 
     def purge(self, *transports: str) -> dict[str, int]:
         """Delete the waiting messages, and say how many. Parked ones stay."""
@@ -252,11 +306,15 @@ class Bus:
         for closing in _start_closing(self.application.links.values()):
             closing.result()
         self.application.storage.close()
+        if outbox := self.application.outbox:
+            outbox.database.close()
 
     async def aclose(self) -> None:
         for closing in _start_closing(self.application.links.values()):
             await asyncio.wrap_future(closing)
         await in_thread(self.application.storage.close)
+        if outbox := self.application.outbox:
+            await offload_for_caller(outbox.database.close)
 
     def __enter__(self) -> Self:
         return self
@@ -279,9 +337,11 @@ class Bus:
     def _dispatcher(self) -> Dispatcher:
         return self.application.code.dispatchers[self.name]
 
-    def _hold(self, options: SendOptions) -> None:
+    def _hold(
+        self, options: SendOptions, transaction: object, after_commit: object, is_blocking: bool
+    ) -> None:
         """Add the stamp of whatever takes this dispatch in place of its transports."""
-        if holder := next(filter(None, (ask() for ask in self.application.holders)), None):
+        if holder := self.application.holder(transaction, after_commit, is_blocking):
             options["stamps"] = (HoldStamp(holder=holder), *as_stamps(options.get("stamps", ())))
 
     @property
@@ -298,6 +358,10 @@ class Bus:
         # While a module is being imported, the handlers may be waiting to import this very bus.
         if not _is_importing():
             self.check()
+
+
+async def _set_up(link: Link) -> list[str]:
+    return await acall_io(admin.set_up([link]))
 
 
 def _start_closing(links: Iterable[Link]) -> list[Future[None]]:

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
-from messenger.backends import DEFERRED_SCHEME, INLINE_SCHEMES, find_backend
+from messenger.backends import DEFERRED_SCHEME, INLINE_SCHEMES, family, find_backend
 from messenger.deferred import Deferral
 from messenger.dsn import Dsn
 from messenger.errors import ConfigurationError, RoutingError, require, suggest
 from messenger.link import Link
-from messenger.outbox.database import OutboxDatabase
+from messenger.outbox.database import Kind, OutboxDatabase
+from messenger.outbox.dialects import DIALECTS, OUTBOX
 from messenger.outbox.tables import Outbox
 from messenger.rate_limit import RateLimit
 from messenger.settings.loader import Origin
@@ -18,6 +20,16 @@ from messenger.store_choice import choose_store
 from messenger.transport import TransportConfig
 from messenger.workflows.ledger import Ledger
 from messenger.workflows.outlets import Outlets
+
+OUTBOX_NAME = "outbox"
+
+_OUTBOX_KINDS: dict[str, Kind] = {
+    "postgresql": "postgresql",
+    "postgres": "postgresql",
+    "mysql": "mysql",
+    "mariadb": "mysql",
+    "sqlite": "sqlite",
+}
 
 
 class Infrastructure:
@@ -55,9 +67,15 @@ class Infrastructure:
         }
         self.rate_limiters = {name: self._rate_limiter(name) for name in self.links}
         self.outbox: Outbox | None = None
+        if settings.outbox is not None:
+            with origin.at("outbox"):
+                database = self._outbox_database(Dsn.parse(settings.outbox.get_secret_value()))
+            self.use_outbox(database)
 
     def use_outbox(self, database: OutboxDatabase) -> Outbox:
         with self.origin.at("outbox"):
+            if OUTBOX_NAME in self.transports:
+                raise ConfigurationError("a transport has this name too. Give it another")
             self.outbox = Outbox(database, self.settings.name)
         return self.outbox
 
@@ -68,6 +86,15 @@ class Infrastructure:
                 "database, and run `messenger setup`."
             )
         return self.outbox
+
+    def targets(self, names: Sequence[str]) -> tuple[Outbox | None, list[Link]]:
+        """For a command that takes `outbox` among the transports. With no names: all."""
+        if self.outbox is None or not names:
+            return self.outbox, self.links_named(names)
+        others = [name for name in names if name != OUTBOX_NAME]
+        return self.outbox if OUTBOX_NAME in names else None, self.links_named(
+            others
+        ) if others else []
 
     def links_named(self, names: Sequence[str], *, with_failures: bool = True) -> list[Link]:
         """With no names: all, or all but the failure transports."""
@@ -89,6 +116,23 @@ class Infrastructure:
                 "To delete those, use `messenger failed remove --all`."
             )
         return self.links_named(names, with_failures=False)
+
+    def _outbox_database(self, dsn: Dsn) -> OutboxDatabase:
+        if (kind := _OUTBOX_KINDS.get(family(dsn.scheme))) is None:
+            raise ConfigurationError(
+                f"{dsn.scheme}:// cannot be an outbox. Name the application's own database: "
+                "postgresql://, mysql:// or sqlite:///"
+            )
+        origin = self.origin
+        config = TransportConfig(
+            OUTBOX_NAME, dsn, self.settings.name, {}, origin.root, origin.dialect
+        )
+        backend = import_module("messenger_transports.sql.outbox").SqlOutboxDatabase
+        try:
+            database: OutboxDatabase = backend(config, kind, OUTBOX, DIALECTS[kind].create)
+        except ConfigurationError as error:  # A backend places its errors under `transports`.
+            raise ConfigurationError(str(error)) from None
+        return database
 
     def _default_bus(self) -> str:
         chosen = self.settings.default_bus

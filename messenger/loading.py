@@ -12,6 +12,7 @@ from messenger.catalog import Catalog
 from messenger.codec import decode_message
 from messenger.dispatcher import BusPolicy, Dispatcher
 from messenger.errors import ConfigurationError, UndecodableMessage, require
+from messenger.handlers.enclosure import Enclosure
 from messenger.handlers.guard import Guard, Site
 from messenger.handlers.handler import Handler
 from messenger.handlers.injection import ManagerFactory, Values
@@ -116,12 +117,12 @@ class Loader:
                 scanner.add(Mailer(dsn, root=self._base.origin.root))
         return scanner
 
-    def _build_handlers(self, scanner: Scanner, guards: list[Guard]) -> list[Handler]:
+    def _build_handlers(self, scanner: Scanner, guards: list[Any]) -> list[Handler]:
         base = self._base
         site = Site(base.storage, base.rate_limits, tuple(guards))
         with self._at("handlers"):
             handlers = scanner.build(
-                list(self._given(base.default_bus)), site, self._additions.around_handlers
+                self._given(base.default_bus), site, self._additions.around_handlers
             )
             for handler in handlers:
                 options = handler.options
@@ -181,12 +182,13 @@ class Loader:
             lifecycle=engine.tools.lifecycle,
         )
 
-    def _stack(self, items: Sequence[Any], *path: str) -> tuple[list[Middleware], list[Guard]]:
+    def _stack(self, items: Sequence[Any], *path: str) -> tuple[list[Middleware], list[Any]]:
         stack, guards = [], []
         for index, item in enumerate(items):
             if item not in _BUILT_IN_MIDDLEWARE:
                 with self._at(*path, index):
-                    if guard := Guard.of(found := _load_middleware(item)):
+                    found = _load_middleware(item)
+                    if guard := Guard.of(found) or Enclosure.of(found):
                         guards.append(guard)
                     else:
                         stack.append(as_middleware(found))

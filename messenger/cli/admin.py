@@ -1,5 +1,7 @@
 """`messenger setup | purge`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -28,19 +30,29 @@ def setup(
 ) -> None:
     """Create the queues, exchanges and tables. Safe to repeat."""
     with Bus.from_yaml(config) as bus:
-        links = bus.application.links_named(transports or ())
-        storage = bus.application.storage
-        store = storage.store if storage.is_set and not transports else None
+        application = bus.application
+        outbox, links = application.targets(transports or ())
+        store = application.storage.store if application.storage.is_set and not transports else None
         if sql:
-            _print_sql([*(link.transport for link in links), store])
+            _print_sql([outbox and outbox.database, *(link.transport for link in links), store])
             return
+        steps: dict[str, Callable[[], list[str] | None]] = {}
+        if outbox:
+            steps["the outbox"] = outbox.database.setup
         for link in links:
-            for warning in bus.setup(link.name):
-                print_note(f"Warning: {warning}")
-            print(f"Set up {link.name} on {bus.application.dsns[link.name]}")
+            steps[f"{link.name} on {application.dsns[link.name]}"] = partial(bus.setup, link.name)
         if store:
-            store.setup()
-            print("Set up the store")
+            steps["the store"] = store.setup
+        errors = []
+        for target, step in steps.items():
+            try:
+                for warning in step() or ():
+                    print_note(f"Warning: {warning}")
+                print(f"Set up {target}")
+            except MessengerError as error:
+                errors.append(f"Cannot set up {target}. {error}")
+        if errors:
+            raise MessengerError(" ".join(errors))
 
 
 def _print_sql(targets: list[object]) -> None:

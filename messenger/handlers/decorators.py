@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from types import MethodType
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from messenger.errors import ConfigurationError
 from messenger.retry import RetryService, RetryStrategy
@@ -27,6 +27,7 @@ class HandlerOptions:
     retry: RetryStrategy | None
     timeout: float | None
     on_failure: Callable[..., Any] | None
+    on_missing: Literal["fail", "discard"]
     queue_on: str | None
     size: int | None
     wait: float | None
@@ -45,6 +46,7 @@ def handler(
     retry: RetryStrategy | RetryService | Mapping[str, object] | int | None = None,
     timeout: float | timedelta | None = None,
     on_failure: Callable[..., object] | None = None,
+    on_missing: Literal["fail", "discard"] = "fail",
     queue_on: str | None = None,
     size: int | None = None,
     wait: float | timedelta | None = None,
@@ -61,6 +63,7 @@ def handler(
     retry: RetryStrategy | RetryService | Mapping[str, object] | int | None = None,
     timeout: float | timedelta | None = None,
     on_failure: Callable[..., object] | None = None,
+    on_missing: Literal["fail", "discard"] = "fail",
     queue_on: str | None = None,
     size: int | None = None,
     wait: float | timedelta | None = None,
@@ -75,9 +78,12 @@ def handler(
     retry: replaces the transport's strategy; a number is `max_retries`.
     timeout: stop it after this long, which fails the attempt. It replaces the transport's.
     on_failure: called with `(message, error)` once, after the last attempt.
+    on_missing: what becomes of a message whose `Ref` names a row that is gone.
     queue_on: run later, as a message of its own on this transport, with its own retries.
     size, wait: a handler of `list[M]` gets up to `size` (100), or what came within `wait` (0.1 s).
     """
+    if on_missing not in ("fail", "discard"):
+        raise ConfigurationError(f"on_missing is 'fail' or 'discard', not {on_missing!r}.")
     options = HandlerOptions(
         name=name,
         priority=priority,
@@ -87,6 +93,7 @@ def handler(
         retry=_as_strategy(retry),
         timeout=None if timeout is None else to_seconds(timeout),
         on_failure=on_failure,
+        on_missing=on_missing,
         queue_on=queue_on,
         size=size,
         wait=None if wait is None else to_seconds(wait),

@@ -22,6 +22,7 @@ from contextlib import (
     contextmanager,
 )
 from contextvars import copy_context
+from copy import copy
 from dataclasses import dataclass
 from functools import cache, partial
 from types import CoroutineType, SimpleNamespace, TracebackType, UnionType
@@ -29,6 +30,8 @@ from typing import Any
 
 from messenger.errors import ConfigurationError, describe
 from messenger.handlers.context import Context
+from messenger.handlers.enclosure import AlreadyHandled, Enclosure, Scope, Subject
+from messenger.handlers.rows import Rows
 from messenger.loops import Offload
 from messenger.pipeline import is_async, name_of
 
@@ -112,11 +115,12 @@ class Injector:
     def __init__(
         self,
         providers: Iterable[Callable[..., Any]],
-        given: Iterable[object],
+        given: Values,
         around: Iterable[ManagerFactory] = (),
     ) -> None:
         self.around = tuple(around)
         """What every call enters first."""
+        self.given = given
         self._given = {Context, *given}
         self._providers: dict[object, Callable[..., Any]] = {}
         for function in providers:
@@ -166,10 +170,24 @@ class Injector:
         """An injector that makes this class too: once, or for each call if it takes parameters."""
         if subscriber in self._providers:
             return self
-        build = subscriber if self.needs(subscriber) else _once(subscriber)
-        extended = Injector((), self._given, self.around)
+        try:
+            build = subscriber if self.needs(subscriber) else _once(subscriber)
+        except ConfigurationError:  # A scope may yet provide it. If none does, the call says so.
+            build = subscriber
+        extended = copy(self)
         extended._providers = {**self._providers, subscriber: build}
         return extended
+
+    def with_given(self, types: Sequence[object]) -> "Injector":
+        """An injector for calls that are handed these types too, whatever else provides them."""
+        extended = copy(self)
+        extended._given = {*self._given, *types}
+        extended._providers = {k: v for k, v in self._providers.items() if k not in types}
+        return extended
+
+    @property
+    def provided(self) -> list[object]:
+        return [*self._given, *self._providers]
 
     def _key(self, function: Callable[..., Any], parameter: inspect.Parameter) -> object:
         """`Session | None` is filled with a `Session`, if there is a provider of one."""
@@ -203,21 +221,40 @@ class Call:
         injector: Injector,
         *,
         positional: int,
-        managers: Sequence[ManagerFactory] = (),
+        managers: Sequence[ManagerFactory | Enclosure] = (),
         subscriber: type | None = None,
+        subject: Subject | None = None,
     ) -> None:
         """With `subscriber`, the function is a method, and the injector provides its `self`."""
         self.is_async = is_async(function)
         self._function = function
-        self._managers = managers = (*injector.around, *managers)
+        self._scopes = [self._scope(m, subject, injector) for m in (*injector.around, *managers)]
+        scoped = [key for scope in self._scopes for key in scope.provides]
+        injector = injector.with_given(scoped)
+        self._rows = rows = subject and Rows.of(subject, self.is_async, injector.provided)
         self._subscriber = subscriber
         self._needs = injector.needs(function, skip=positional + bool(subscriber))
-        steps = injector.steps([*self._needs.values(), subscriber])
+        steps = injector.steps([*self._needs.values(), subscriber, rows and rows.session_type])
         self._on_loop = injector.steps(s.key for s in steps if s.is_async or self.is_async)
         on_loop = {step.key for step in self._on_loop}
         self._on_thread = [step for step in steps if step.key not in on_loop]
-        self._is_bare = not steps and not managers
+        self._is_bare = not (steps or self._scopes or rows)
         self.needs_loop = self.is_async or bool(self._on_loop)
+        for step in () if self.is_async else self._on_loop:
+            if early := set(scoped).intersection(step.needs.values()):
+                raise ConfigurationError(
+                    f"{name_of(step.function)} would run before the {_label(early.pop())} of "
+                    f"{name_of(function)} exists, as an async provider is involved. Make those "
+                    "providers blocking, or the handler `async def`"
+                )
+
+    def _scope(
+        self, manager: ManagerFactory | Enclosure, subject: Subject | None, injector: Injector
+    ) -> Scope:
+        if not isinstance(manager, Enclosure):
+            return Scope(lambda _: manager())
+        assert subject is not None
+        return manager.bind(subject, self.is_async, injector.given)
 
     def needs(self, key: object) -> bool:
         """True if the function or any of its providers takes this type."""
@@ -234,10 +271,19 @@ class Call:
 
     async def _run_on_loop(self, args: tuple[Any, ...], values: Values, offload: Offload) -> Any:
         async with AsyncExitStack() as stack:
-            for factory in self._managers if self.is_async else ():
-                stack.enter_context(factory())
+            for scope in self._scopes if self.is_async else ():
+                try:
+                    if scope.is_async:
+                        await stack.enter_async_context(scope.enter(values))
+                    else:
+                        stack.enter_context(scope.enter(values))
+                except AlreadyHandled:
+                    return None
             for step in self._on_loop:
                 await step.aenter(values, stack)
+            if self.is_async and (rows := self._rows):
+                session = values.get(rows.session_type)
+                return await rows.acall(lambda m: self._invoke((m,), values), args[0], session)
             if self.is_async:
                 return await self._invoke(args, values)
             return await offload(partial(copy_context().run, self._run_blocking, args, values))
@@ -246,10 +292,18 @@ class Call:
         if self._is_bare:
             return self._checked(self._invoke(args, values))
         with ExitStack() as stack:
-            for factory in self._managers:
-                stack.enter_context(factory())
+            for scope in self._scopes:
+                try:
+                    stack.enter_context(scope.enter(values))
+                except AlreadyHandled:
+                    return None
             for step in self._on_thread:
                 step.enter(values, stack)
+            if rows := self._rows:
+                session = values.get(rows.session_type)
+                return self._checked(
+                    rows.call(lambda m: self._invoke((m,), values), args[0], session)
+                )
             return self._checked(self._invoke(args, values))
 
     def _invoke(self, args: tuple[Any, ...], values: Values) -> Any:

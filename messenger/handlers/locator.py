@@ -10,7 +10,7 @@ from messenger.errors import ConfigurationError
 from messenger.handlers.decorators import HandlerOptions, handler_options, is_provider
 from messenger.handlers.guard import Site
 from messenger.handlers.handler import Handler
-from messenger.handlers.injection import Injector, ManagerFactory
+from messenger.handlers.injection import Injector, ManagerFactory, Values
 from messenger.imports import load, walk
 from messenger.message import import_path
 from messenger.pipeline import name_of
@@ -37,7 +37,7 @@ class Scanner:
             raise ConfigurationError(f"{name_of(source)} is not marked with @handler or @provider")
 
     def build(
-        self, given: Iterable[object], site: Site, around: Iterable[ManagerFactory] = ()
+        self, given: Values, site: Site, around: Iterable[ManagerFactory] = ()
     ) -> list[Handler]:
         injector = Injector(self._providers, given, around)
         classes = [found for found in self._found if isinstance(found, type)]

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from messenger.envelope import Envelope
+from messenger.handlers.enclosure import Enclosure
 from messenger.handlers.guard import Check, Guard, Site, current_run
 from messenger.handlers.injection import ManagerFactory
 from messenger.pipeline import CallNext, Middleware, accepts, as_middleware, is_async
@@ -14,13 +15,15 @@ from messenger.pipeline import CallNext, Middleware, accepts, as_middleware, is_
 
 def split_stack(
     stack: tuple[Any, ...], site: Site
-) -> tuple[list[Middleware], list[ManagerFactory]]:
+) -> tuple[list[Middleware], list[ManagerFactory | Enclosure]]:
     """Middleware runs on the loop; blocking context managers run inside it, with the handler."""
     middleware: list[Middleware] = []
-    managers: list[ManagerFactory] = []
+    managers: list[ManagerFactory | Enclosure] = []
     for item in stack:
         if guard := Guard.of(item):
             middleware.append(_guarding(guard.bind(site)))
+        elif enclosure := Enclosure.of(item):
+            managers = [*(m for m in managers if not isinstance(m, Enclosure)), enclosure]
         elif (factory := _manager_factory(item)) is None:
             middleware.append(as_middleware(item))
         elif _is_async_manager(item):

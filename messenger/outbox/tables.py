@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from messenger import plans
+from messenger.admin import Stats
 from messenger.errors import ConfigurationError
 from messenger.outbox.database import Cursor, OutboxDatabase
 from messenger.outbox.dialects import DIALECTS, INBOX, LONGEST_NAME, OUTBOX
@@ -26,15 +27,6 @@ class Row:
     """In seconds, when it was claimed."""
     attempts: int
     plan: bytes
-
-
-@dataclass(frozen=True)
-class Backlog:
-    waiting: int
-    in_flight: int
-    refused: int
-    """Those that have been refused, and will be tried again."""
-    oldest: float | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +73,14 @@ class Outbox:
         cursor.execute(self._admit, (key, int(keep * 1000)))
         return cursor.rowcount == 1
 
+    def begin_writing(self, cursor: Cursor) -> None:
+        """On SQLite only a write begins a transaction, and waits for the lock."""
+        if self.database.kind == "sqlite":
+            cursor.execute(f"DELETE FROM {OUTBOX} WHERE 1 = 0")
+
+    def identity(self) -> list[Any]:
+        return self._read(self.dialect.identity)
+
     def ready_transports(self) -> list[str]:
         """Those with a row to claim. It costs one look in the index for each, at any backlog."""
         statement = (
@@ -101,8 +101,7 @@ class Outbox:
         """The oldest rows, which no other relay gets for `lease` seconds."""
 
         def take(cursor: Cursor) -> list[Row]:
-            if not self.dialect.lock_rows:  # SQLite waits for its lock only if a write is first.
-                cursor.execute(f"DELETE FROM {OUTBOX} WHERE 1 = 0")
+            self.begin_writing(cursor)
             sizes = fetch(
                 cursor,
                 f"SELECT id, length(plan) {self._ours} AND transport = ? "
@@ -145,7 +144,8 @@ class Outbox:
 
         self.database.transact(write, writes=True)
 
-    def backlog(self) -> Backlog:
+    def backlog(self) -> Stats:
+        """The `failed` are those that have been refused, and will be tried again."""
         now = self._now
         [(total, refused, in_flight, oldest)] = self._read(
             "SELECT COUNT(*), COUNT(CASE WHEN attempts > 0 THEN 1 END), "
@@ -154,7 +154,7 @@ class Outbox:
             self._app,
         )
         age = None if oldest is None else max(oldest, 0) / 1000
-        return Backlog(total - refused - in_flight, in_flight, refused, age)
+        return Stats(total - refused - in_flight, 0, in_flight, refused, age)
 
     def stuck(self, most: int) -> list[Stuck]:
         rows = self._read(
@@ -194,6 +194,12 @@ def first_sends(plan: Plan) -> Iterator[Send]:
     else:
         for part in plan.steps[:1] if isinstance(plan, ChainPlan) else plan.members:
             yield from first_sends(part)
+
+
+def shorten_delays(plan: Plan, waited: float) -> None:
+    """A delay counts from the dispatch."""
+    for send in first_sends(plan):
+        send.delay = max(send.delay - waited, 0)
 
 
 def _fitting(sizes: Iterable[tuple[int, int]]) -> Iterator[int]:
