@@ -33,6 +33,8 @@ class BatchStatus:
     failure: Failure | None
     """The first."""
     actions: BatchActions = field(repr=False, compare=False)
+    parent: tuple[str, int] | None = None
+    """The id of the batch that it is in, and its place there."""
 
     @property
     def processed(self) -> int:
@@ -63,7 +65,7 @@ class BatchStatus:
             return "cancelling" if self.cancelled else "running"
         if self.failed:
             return "failed"
-        return "cancelled" if self.skipped or (self.cancelled and not self.failure) else "succeeded"
+        return "cancelled" if self.skipped or self.cancelled else "succeeded"
 
     def fresh(self) -> "BatchStatus":
         """As it is now."""

@@ -1,4 +1,4 @@
-"""Work that is encoded and routed, but not yet sent. Format version 1, in docs/formats.md.
+"""Work that is encoded and routed, but not yet sent. Format version 1, in docs/workflows.md.
 
 A plan needs none of the user's classes, so it can wait inside a message, a batch or an outbox row.
 """
@@ -71,6 +71,15 @@ class Sequel:
     batch: str | None = None
     member: int | None = None
     """Its place in that batch. None for a callback, which only gets to look at it."""
+
+    @property
+    def place(self) -> tuple[str, int] | None:
+        """Where it counts."""
+        return None if self.batch is None or self.member is None else (self.batch, self.member)
+
+    @property
+    def waits(self) -> bool:
+        return bool(self.chains) or self.member is not None
 
     def amended(self, first: list[Plan], last: list[Plan]) -> "Sequel":
         *outer, chain = self.chains

@@ -10,6 +10,7 @@ from pydantic_core import from_json, to_json
 from messenger import clock
 from messenger.dispatcher import Dispatcher
 from messenger.envelope import wrap
+from messenger.errors import StoreError
 from messenger.stamps import ScheduledStamp
 from messenger.storage import Storage, key_for
 from messenger.store import Change
@@ -18,6 +19,8 @@ from messenger.workflows.planner import derived_id
 
 # A tick that fell in a gap this short, as in a deploy, is late and not missed.
 _GRACE = 60.0
+# A worker that was held up this briefly sends each tick that passed meanwhile.
+_HICCUP = 10.0
 _LONGEST_SLEEP = 5.0
 _NOT_SENT = 0
 
@@ -69,11 +72,11 @@ class Scheduler:
         stamp = ScheduledStamp(
             schedule=schedule.name, at=datetime.fromtimestamp(tick, schedule.timing.zone)
         )
-        id, is_sent = derived_id(schedule.name, tick), False
+        id = derived_id(schedule.name, tick)
+        envelope = wrap(schedule.message, transport=schedule.transport, id=id, stamps=[stamp])
+        is_sent = not self._bus.sender.is_routed(envelope)  # An inline handler has no retries.
         try:
-            self._bus.dispatch(
-                wrap(schedule.message, transport=schedule.transport, id=id, stamps=[stamp])
-            )
+            self._bus.dispatch(envelope)
             is_sent = True
         finally:
             self._storage.transact(key, partial(self._report, key, tick, is_sent))
@@ -96,7 +99,7 @@ class Scheduler:
         if schedule.missed == "catch_up":
             return schedule.timing.after(last)
         assert self._started is not None
-        watching_since = max(self._started, now - _GRACE)
+        watching_since = max(self._started, now - _HICCUP)
         missed = schedule.timing.by(watching_since)
         if missed > last and (schedule.missed == "latest" or now - missed <= _GRACE):
             return missed
@@ -111,6 +114,8 @@ class Scheduler:
     def _read(self, key: str) -> tuple[bytes | None, float, _Owed]:
         [held] = self._storage.store.get([key])
         state = from_json(held) if held else {"last": self._started, "owed": []}
+        if state.get("v", 1) != 1:
+            raise StoreError("A newer version of Messenger runs this schedule. Upgrade.")
         return held, state["last"], dict(state["owed"])
 
 

@@ -69,7 +69,11 @@ class Cron:
         return self._first(floor(instant), reverse=False, beyond=instant)
 
     def by(self, instant: float) -> float:
-        return self._first(floor(instant) + 1, reverse=True, beyond=floor(instant) + 1)
+        tick = self._first(floor(instant) + 1, reverse=True, beyond=floor(instant) + 1)
+        # From inside an hour that comes twice, going back overlooks the rest of its first pass.
+        while tick > -inf and (later := self.after(tick)) <= instant:
+            tick = later
+        return tick
 
     def _first(self, start: int, *, reverse: bool, beyond: float) -> float:
         from cronsim import CronSim

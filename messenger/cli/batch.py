@@ -12,6 +12,7 @@ from messenger.cli.common import AsJson, Config, counted, print_json, print_tabl
 from messenger.cli.failed import print_replay
 from messenger.errors import BatchError
 from messenger.worker.log import printable
+from messenger.workflows.ledger import no_such_batch
 
 app = typer.Typer(help="List, follow, cancel or retry batches.", no_args_is_help=True)
 
@@ -75,7 +76,7 @@ def retry(id: BatchId, as_json: AsJson = False, config: Config = None) -> None:
 
 def _find(bus: Bus, id: str) -> BatchStatus:
     if (batch := bus.find_batch(id)) is None:
-        raise BatchError(f"There is no batch {id}. It may have been pruned.")
+        raise no_such_batch(id)
     return batch
 
 

@@ -16,19 +16,11 @@ from messenger.transport import Delivery
 from messenger.worker.outcome import Kind, Outcome
 from messenger.workflows.engine import Engine, amended
 from messenger.workflows.launcher import Launcher
-from messenger.workflows.ledger import Count
 from messenger.workflows.outlets import with_chains
-from messenger.workflows.record import Mark, Sheet
+from messenger.workflows.record import Mark
 from messenger.workflows.tally import Tally
 
 _NO_MORE_STEPS = (ChainPlan("", []),)
-
-
-class _WorkersLauncher(Launcher):
-    tally: Tally
-
-    async def record(self, batch: str, count: Count) -> Sheet | None:
-        return await self.tally.count(batch, count)
 
 
 class Ties:
@@ -54,13 +46,13 @@ class Ties:
 
     async def admit(self) -> tuple[Stamp, ...]:
         """Raises `Discard` if its batch is cancelled, and `Release` while the store is down."""
-        sequel, batch = self._sequel, None
+        engine, sequel = self._engine, self._sequel
+        # A callback has to see the counts that called it, which may be another worker's.
+        look = self._tally.look if sequel.member is not None else engine.batches.afind
+        if sequel.member is None and not engine.ledger.storage.is_set:
+            sequel = Sequel(sequel.chains)  # It may be a callback for another service.
         try:
-            if sequel.batch is not None and sequel.member is not None:
-                batch = await self._tally.look(sequel.batch)
-            elif sequel.batch is not None and self._engine.ledger.storage.is_set:
-                batch = await self._engine.batches.afind(sequel.batch)
-            stamps = await self._engine.admit(sequel, batch)
+            stamps = await engine.admit(sequel, look)
         except (StoreError, ConfigurationError) as error:
             raise Release(STORE_PAUSE) from StoreError(str(error))
         if stamps is None:
@@ -79,7 +71,7 @@ class Ties:
             return
         if key := self._state.unique:
             await insist(self._host, partial(self._engine.uniques.free, key, outcome.id))
-        if self._sequel.chains or self._sequel.member is not None:
+        if self._sequel.waits:
             outcome.steps.append(partial(self._move_on, outcome, park))
             # Its failure may cancel the batch, and the next in line must find that out.
             outcome.keeps_slot = outcome.kind is Kind.FAILED
@@ -111,6 +103,5 @@ class Ties:
     def _launcher(self, outcome: Outcome) -> Launcher:
         correlation = self._delivery.headers.get(wire.CORRELATION) or self._state.batch
         cause = CauseStamp(correlation_id=str(correlation or outcome.id), causation_id=outcome.id)
-        launcher = _WorkersLauncher(self._engine.tools, self._host, repeats=True, cause=cause)
-        launcher.tally = self._tally
-        return launcher
+        tools, counter = self._engine.tools, self._tally.count
+        return Launcher(tools, self._host, repeats=True, cause=cause, counter=counter)

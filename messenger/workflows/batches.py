@@ -5,10 +5,9 @@ from datetime import UTC, datetime
 
 from messenger.batch_status import BatchStatus
 from messenger.envelope import MAX_ID_BYTES
-from messenger.errors import BatchError
 from messenger.loops import in_thread, run_blocking
 from messenger.steps import Addition, Members
-from messenger.workflows.ledger import Ledger
+from messenger.workflows.ledger import Ledger, no_such_batch
 from messenger.workflows.record import Record, Sheet
 
 
@@ -46,7 +45,7 @@ class Batches:
 
     async def acancel(self, id: str, *, force: bool = False) -> BatchStatus:
         if await self.afind(id) is None:
-            raise BatchError(f"There is no batch {id}. It may have been pruned.")
+            raise no_such_batch(id)
         sheet = await in_thread(lambda: self._ledger.cancel(id, force=force))
         self.cancellations += 1
         if sheet.due:
@@ -72,6 +71,7 @@ class Batches:
             finished_at=_instant(record.finished_at),
             failure=record.failure,
             actions=self,
+            parent=record.parent,
         )
 
 

@@ -35,10 +35,12 @@ from messenger.workflows.batches import Batches
 from messenger.workflows.launcher import Defer, InlineFailure, Launcher, Tools
 from messenger.workflows.ledger import Ledger
 from messenger.workflows.outlets import Outlets, headers_for
-from messenger.workflows.planner import Planner
+from messenger.workflows.planner import Planner, derived_id
 from messenger.workflows.record import Mark, Sheet
 
 logger = logging.getLogger("messenger.workflows")
+
+Look = Callable[[str], Awaitable[BatchStatus | None]]
 
 _IN_A_CHAIN = ChainStamp()
 _LONGEST_SWEEP_INTERVAL = 5.0
@@ -101,29 +103,37 @@ class Engine:
 
     def sweep(self, host: Host) -> float:
         """End what dead processes left open. Gives the time until it is worth doing again."""
-        for sheet in self.ledger.overdue():
-            run_blocking(Launcher(self.tools, host, repeats=True).pay(sheet))
+        for id in self.ledger.watched():
+            if (sheet := self.ledger.take_over(id)) and sheet.due:
+                run_blocking(Launcher(self.tools, host, repeats=True).pay(sheet))
         return min(self.ledger.storage.lease / 2, _LONGEST_SWEEP_INTERVAL)
 
-    async def admit(self, sequel: Sequel, batch: BatchStatus | None) -> tuple[Stamp, ...] | None:
+    async def admit(self, sequel: Sequel, look: Look) -> tuple[Stamp, ...] | None:
         """The stamps that tell its handlers where it belongs. None if it is to be skipped."""
         stamps = (_IN_A_CHAIN,) if sequel.chains else ()
-        if batch is None:
+        if sequel.batch is None or (batch := await look(sequel.batch)) is None:
             return stamps
-        if batch.cancelled and sequel.member is not None:
-            mark = await in_thread(self.ledger.mark_of, batch.id, sequel.member)
-            if mark != Mark.FAILED:  # One that has failed is being replayed.
-                return None
+        may_be_off = (batch.cancelled or batch.parent) and sequel.member is not None
+        if may_be_off and await self._is_called_off(sequel.place, look):
+            return None
         return (*stamps, BatchStamp(batch=batch, member=sequel.member))
+
+    async def _is_called_off(self, place: tuple[str, int] | None, look: Look) -> bool:
+        if place is None or (batch := await look(place[0])) is None:
+            return False
+        if not (batch.cancelled or await self._is_called_off(batch.parent, look)):
+            return False
+        # One that has failed is being replayed.
+        return await in_thread(self.ledger.mark_of, *place) != Mark.FAILED
 
     async def _add(self, envelope: Envelope[Addition], planner: Planner, host: Host) -> Status:
         addition = envelope.message
         more = planner.chunks(addition.members)
         members = await _first(more, addition.members)
         by_member = addition.by_member if host.home else None
-        feed = f"{envelope.id}:{len(members)}"
+        feed = derived_id(envelope.id, len(members))
         return await self._with_launcher(
-            host, lambda launcher: launcher.add(addition.batch, feed, members, more, by_member)
+            host, lambda go: go.feeder(addition.batch).add(feed, members, more, by_member)
         )
 
     async def _with_launcher(
@@ -147,10 +157,9 @@ class Engine:
     ) -> Sequel | None:
         if self._defer(self.tools, launcher, send, sequel, failure):
             return None
-        batch = await self.batches.afind(sequel.batch) if sequel.batch else None
         attempt, name = Attempt(launcher.host), send.headers[wire.TYPE]
         try:
-            if (stamps := await self.admit(sequel, batch)) is None:
+            if (stamps := await self.admit(sequel, self.batches.afind)) is None:
                 await launcher.skip(sequel)
                 return None
             headers = headers_for(send, sequel, launcher.cause, failure)

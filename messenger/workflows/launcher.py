@@ -5,34 +5,33 @@ Each step here can be repeated after a crash: ids are fixed in the plan, and a m
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from messenger import headers as wire
 from messenger.envelope import Status
-from messenger.errors import MessengerError, StoreError, describe, is_passing
+from messenger.errors import MessengerError, StoreError, is_passing
 from messenger.handlers.handler import Handler
 from messenger.handlers.host import Host
 from messenger.handlers.lifecycle import Lifecycle
 from messenger.loops import in_thread
-from messenger.plans import BatchPlan, ChainPlan, Plan, Send, Sequel, Unique
+from messenger.plans import BatchPlan, ChainPlan, Plan, Send, Sequel
 from messenger.sender import raise_unsent
 from messenger.stamps import CauseStamp, Failure
-from messenger.storage import Renewal
 from messenger.unique import UniqueKeys
+from messenger.workflows.feeder import Feeder, More, keeping
 from messenger.workflows.ledger import Aftermath, Count, Ledger
 from messenger.workflows.outlets import Outlets, headers_for, packet_for
-from messenger.workflows.record import PROCEED, SEAL, STOP, Feed, Mark, Record, Sheet
+from messenger.workflows.record import CATCH, PROCEED, STOP, Mark, Record, Sheet
 
 logger = logging.getLogger("messenger.workflows")
 
-_FIRST_FEED = "first"
-_AT_ONCE = 1000
-# A sender that will be run again has this long to come back and finish.
-_PATIENCE_FOR_A_REPEAT = 3600.0
+P = TypeVar("P", ChainPlan, BatchPlan)
+
+Counter = Callable[[str, Count], Awaitable[Sheet | None]]
 
 
 class RunInline(Protocol):
@@ -68,7 +67,13 @@ class Launcher:
     """One dispatch, or what follows from one message. `repeats` says that a failure is retried."""
 
     def __init__(
-        self, tools: Tools, host: Host, *, repeats: bool, cause: CauseStamp | None = None
+        self,
+        tools: Tools,
+        host: Host,
+        *,
+        repeats: bool,
+        cause: CauseStamp | None = None,
+        counter: Counter | None = None,
     ) -> None:
         self.host = host
         self.cause = cause
@@ -79,16 +84,21 @@ class Launcher:
         self._tools = tools
         self._ledger = tools.ledger
         self._repeats = repeats
+        self._counter = counter
 
     async def launch(self, plan: Plan, sequel: Sequel, failure: Failure | None = None) -> None:
+        """`sequel` is what waits for it, and `failure` what a callback is to be told."""
+        cause = self.cause
         if following := await self._start(plan, sequel, failure):
             await self.succeed(following)
+        self.cause = cause  # What ran inline has caused its own sequel, not its siblings.
 
     async def succeed(self, sequel: Sequel) -> None:
+        """Start the next step. If there is none, count it in its batch."""
         while sequel.chains:
             *outer, chain = sequel.chains
             if not chain.steps:
-                await self._free(chain.unique, chain.id)
+                await self._free(chain)
                 sequel = replace(sequel, chains=tuple(outer))
                 continue
             rest = replace(sequel, chains=(*outer, replace(chain, steps=chain.steps[1:])))
@@ -98,103 +108,79 @@ class Launcher:
         await self._count(sequel, Mark.SUCCEEDED)
 
     async def fail(self, sequel: Sequel, failure: Failure, *, is_caught: bool = False) -> None:
+        await self._free(*sequel.chains)
         for chain in reversed(sequel.chains):
-            await self._free(chain.unique, chain.id)
             if chain.catch and not is_caught:
                 with _logging_refusal(f"the catch of the chain {chain.id}"):
                     await self.launch(chain.catch, Sequel(batch=sequel.batch), failure)
         await self._count(sequel, Mark.FAILED, failure)
 
     async def skip(self, sequel: Sequel) -> None:
-        for chain in sequel.chains:
-            await self._free(chain.unique, chain.id)
+        await self._free(*sequel.chains)
         await self._count(sequel, Mark.SKIPPED)
 
-    async def open_batch(
-        self, plan: BatchPlan, sequel: Sequel, more: AsyncIterator[list[Plan]] | None = None
-    ) -> None:
+    async def open_batch(self, plan: BatchPlan, sequel: Sequel, more: More = None) -> None:
         """Send the plan's members, and then those that `more` gives."""
-        storage = self._ledger.storage
-        storage.require("A batch")
-        now = await in_thread(storage.now)
-        is_a_part = bool(sequel.chains) or sequel.member is not None
-        first = Feed(start=0, end=len(plan.members), deadline=now + self._patience)
-        record = Record(
-            v=1,
-            id=plan.id,
-            name=plan.name,
-            allow_failures=plan.allow_failures,
-            callbacks=[*plan.callbacks, *((PROCEED, STOP) if is_a_part else ())],
-            total=first.end,
-            created_at=now,
-            feeds={_FIRST_FEED: first},
-        )
-        if not await in_thread(self._ledger.create, record, Aftermath(plan.callbacks, sequel)):
-            found = await in_thread(self._ledger.find, plan.id) if self._repeats else None
-            if found is None or _FIRST_FEED not in found.feeds or found.total < first.end:
-                self.status = Status.DUPLICATE
-                return
-        await self._feed(plan.id, _FIRST_FEED, first, plan.members, more)
+        self._ledger.storage.require("A batch")
+        # A refusal cancels the batch, which itself tells what waits for it.
+        is_told = self._repeats and sequel.waits
+        with _logging_refusal(f"all of the batch {plan.id}") if is_told else nullcontext():
+            if earlier := await self.feeder(plan.id).open(plan, sequel, more):
+                self._note_duplicate(sequel)
+                if earlier.finished_at:  # This repeat ends here, and may have taken keys again.
+                    await self._free(*sequel.chains)
 
-    async def add(
-        self,
-        batch: str,
-        feed: str,
-        members: list[Plan],
-        more: AsyncIterator[list[Plan]] | None,
-        by_member: int | None,
-    ) -> None:
-        reserve = partial(self._ledger.reserve, by_member=by_member, is_new=True)
-        if places := await in_thread(reserve, batch, feed, len(members), self._patience):
-            await self._feed(batch, feed, places, members, more)
-
-    async def record(self, batch: str, count: Count) -> Sheet | None:
-        return await in_thread(self._ledger.count, batch, [count])
+    def feeder(self, batch: str) -> Feeder:
+        return Feeder(self._ledger, batch, self._repeats, self._launch_together, self.pay)
 
     async def pay(self, sheet: Sheet | None) -> None:
         """Send the callbacks that a change made due. What is left unsent, a worker takes over."""
         if sheet is None or not sheet.due:
             return
         ledger, record, paid = self._ledger, sheet.record, list[str]()
-        hold_claim = partial(ledger.hold_claim, record.id, sheet.due, ledger.storage.lease)
-        needs_plans = sheet.due != [SEAL]
-        aftermath = await in_thread(ledger.aftermath, record.id) if needs_plans else Aftermath()
+        aftermath = await in_thread(ledger.aftermath, record.id)
         try:
-            with self._keeping(hold_claim):
+            with keeping(ledger.storage, partial(ledger.renew_claim, record.id, sheet.due)):
                 for name in sheet.due:
                     with _logging_refusal(f"the {name} of the batch {record.id}"):
-                        if name != SEAL or len(paid) + 1 == len(sheet.due):
-                            await self._call_back(name, record, aftermath)
-                            paid.append(name)
+                        await self._call_back(name, record, aftermath)
+                        paid.append(name)
         finally:
             await in_thread(ledger.acquit, record.id, paid)
 
     async def _call_back(self, name: str, record: Record, aftermath: Aftermath) -> None:
-        if name == PROCEED:
-            await self.succeed(aftermath.sequel)
+        if name == PROCEED:  # In a task, or each batch that ends on the spot deepens the stack.
+            await asyncio.create_task(self.succeed(aftermath.sequel))
         elif name == STOP:
+            await self._stop(record, aftermath.sequel)
+        elif callback := aftermath.callbacks.get(name):
+            failure = None if record.has_succeeded and name != CATCH else record.failure
+            await self.launch(callback, Sequel(batch=record.id), failure)
+
+    async def _stop(self, record: Record, sequel: Sequel) -> None:
+        if record.is_stopped or (record.failure and not record.allow_failures):
             cancelled = Failure(id=record.id, type="batch", error="The batch was cancelled.")
-            await self.fail(aftermath.sequel, record.failure or cancelled)
-        elif name in aftermath.callbacks:
-            failure = (
-                record.failure if record.succeeded < record.total or record.is_stopped else None
-            )
-            await self.launch(aftermath.callbacks[name], Sequel(batch=record.id), failure)
+            await self.fail(sequel, record.failure or cancelled)
+        else:  # It was a batch around it that was cancelled.
+            await self.skip(sequel)
 
     async def _start(
         self, plan: Plan, sequel: Sequel, failure: Failure | None = None
     ) -> Sequel | None:
         """If it has succeeded on the spot, give what is to follow."""
         if isinstance(plan, BatchPlan):
-            await self.open_batch(plan, sequel)
+            await self.open_batch(_told_of(plan, failure), sequel)
             return None
         uniques = self._tools.uniques
         if plan.unique and not await uniques.claim(plan.unique, plan.id, resuming=self._repeats):
-            self.status = Status.DUPLICATE if self.status is Status.HANDLED else self.status
+            self._note_duplicate(sequel)
             return sequel
+        if isinstance(plan, ChainPlan):
+            inside = replace(sequel, chains=(*sequel.chains, _told_of(plan, failure)))
+            if not plan.unique:
+                return inside
         try:
             if isinstance(plan, ChainPlan):
-                inside = replace(sequel, chains=(*sequel.chains, _told_of(plan, failure)))
                 await self.succeed(inside)
                 return None
             if (sending := self._send(plan, sequel, failure)) is not None:
@@ -202,7 +188,7 @@ class Launcher:
                 return None
         except BaseException:
             with suppress(StoreError):
-                await self._free(plan.unique, plan.id)
+                await self._free(plan)
             raise
         return await self._tools.run_inline(self, plan, sequel, failure)
 
@@ -229,54 +215,20 @@ class Launcher:
 
         return confirmed()
 
-    async def _feed(
-        self,
-        batch: str,
-        name: str,
-        places: Feed,
-        members: list[Plan],
-        more: AsyncIterator[list[Plan]] | None,
-    ) -> None:
-        ledger, patience = self._ledger, self._patience
-        reserve = partial(ledger.reserve, by_member=None, is_new=False)
+    async def _launch_together(self, members: list[tuple[Plan, Sequel]]) -> None:
+        """The sends overlap. What runs inline does so in turn."""
+        pending: list[Awaitable[None]] = []
         try:
-            with self._keeping(partial(ledger.extend, batch, name, patience)):
-                # There are fewer places than members once the batch is cancelled.
-                while await self._send_members(batch, places, members) == len(members):
-                    if more is None or (chunk := await anext(more, None)) is None:
-                        break
-                    members = chunk
-                    reserved = await in_thread(reserve, batch, name, len(members), patience)
-                    assert reserved is not None
-                    places = reserved
-        except BaseException as error:
-            if not (self._repeats and (is_passing(error) or places.by_member is not None)):
-                await self._abandon(batch, name, error)
-            raise
-        await self.pay(await in_thread(ledger.close, batch, name))
-
-    async def _abandon(self, batch: str, feed: str, error: BaseException) -> None:
-        error.add_note(f"The batch {batch} is cancelled, as not all its members were sent.")
-        reason = f"Its producer raised {describe(error)}"
-        with suppress(MessengerError):  # Then a worker will see that the feed has gone quiet.
-            await self.pay(await in_thread(self._ledger.abandon, batch, feed, reason))
-
-    async def _send_members(self, batch: str, places: Feed, members: list[Plan]) -> int:
-        numbered = list(zip(range(places.start, places.end), members, strict=False))
-        for start in range(0, len(numbered), _AT_ONCE):
-            pending: list[Awaitable[None]] = []
-            try:
-                for place, plan in numbered[start : start + _AT_ONCE]:
-                    sequel = Sequel((), batch, place)
-                    if self.host.home is None and not self._leaves_at_once(plan):
-                        await self.launch(plan, sequel)
-                    elif isinstance(plan, Send) and not plan.unique:
-                        pending += filter(None, [self._send(plan, sequel, None)])
-                    else:
-                        pending.append(asyncio.ensure_future(self.launch(plan, sequel)))
-            finally:
-                await _finish_all(pending)
-        return len(numbered)
+            for plan, sequel in members:
+                is_plain = isinstance(plan, Send) and not plan.unique
+                if is_plain and (sending := self._send(plan, sequel, None)):  # type: ignore[arg-type]
+                    pending.append(sending)
+                elif self.host.home or self._leaves_at_once(plan):
+                    pending.append(asyncio.create_task(self.launch(plan, sequel)))
+                else:
+                    await self.launch(plan, sequel)
+        finally:
+            await _finish_all(pending)
 
     def _leaves_at_once(self, plan: Plan) -> bool:
         if isinstance(plan, ChainPlan):
@@ -284,38 +236,37 @@ class Launcher:
         return isinstance(plan, Send) and bool(self._tools.outlets.links(plan))
 
     async def _count(self, sequel: Sequel, mark: Mark, failure: Failure | None = None) -> None:
-        if sequel.batch is not None and sequel.member is not None:
-            await self.pay(await self.record(sequel.batch, (sequel.member, mark, failure)))
+        if sequel.place:
+            batch, count = sequel.place[0], (sequel.place[1], mark, failure)
+            if self._counter:
+                await self.pay(await self._counter(batch, count))
+            else:
+                await self.pay(await in_thread(self._ledger.count, batch, [count]))
 
-    async def _free(self, unique: Unique | None, id: str) -> None:
-        if unique:
-            await self._tools.uniques.free(unique.key, id)
+    async def _free(self, *plans: Send | ChainPlan) -> None:
+        for plan in plans:
+            if plan.unique:
+                await self._tools.uniques.free(plan.unique.key, plan.id)
 
-    @property
-    def _patience(self) -> float:
-        return max(self._ledger.storage.lease, self._repeats * _PATIENCE_FOR_A_REPEAT)
-
-    @contextmanager
-    def _keeping(self, renewal: Renewal) -> Iterator[None]:
-        storage = self._ledger.storage
-        storage.keep(renewal, storage.lease)
-        try:
-            yield
-        finally:
-            storage.drop(renewal)
+    def _note_duplicate(self, sequel: Sequel) -> None:
+        """A part that is refused does not make the whole a duplicate."""
+        if sequel == Sequel() and self.status is Status.HANDLED:
+            self.status = Status.DUPLICATE
 
 
-def _told_of(chain: ChainPlan, failure: Failure | None) -> ChainPlan:
-    """Where a callback is a chain, each of its messages has the `context.failure`."""
+def _told_of(plan: P, failure: Failure | None) -> P:
+    """Where a callback is a chain or a batch, each of its messages has the `context.failure`."""
+
+    def told(part: Plan) -> Plan:
+        if not isinstance(part, Send):
+            return _told_of(part, failure)  # type: ignore[type-var]
+        return replace(part, headers=headers_for(part, Sequel(), None, failure))
+
     if failure is None:
-        return chain
-    told = [
-        replace(step, headers=headers_for(replace(step, unique=None), Sequel(), None, failure))
-        if isinstance(step, Send)
-        else step
-        for step in chain.steps
-    ]
-    return replace(chain, steps=told)
+        return plan
+    if isinstance(plan, ChainPlan):
+        return replace(plan, steps=list(map(told, plan.steps)))
+    return replace(plan, members=list(map(told, plan.members)))
 
 
 async def _finish_all(pending: list[Awaitable[None]]) -> None:

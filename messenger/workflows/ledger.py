@@ -11,16 +11,19 @@ from messenger.errors import BatchError, StoreError
 from messenger.plans import Plan, Sequel
 from messenger.stamps import Failure
 from messenger.storage import Storage
-from messenger.store import Change
-from messenger.workflows.record import PAGE, SEAL, Feed, Mark, Record, Sheet
+from messenger.store import Change, Store
+from messenger.workflows.record import PAGE, Feed, Mark, Record, Sheet, packed, unpacked
 
 MOST_MEMBERS = 10_000_000
 
 _LISTED, _WATCHED = "{batches}/listed/", "{batches}/watched/"
 _MOST_WATCHED = 10_000
 _KEYS_A_READ = 500
+_SHORTEST_TTL = 0.001
+_SHORTEST_MEMORY_OF_AN_ADDITION = 86400.0
 
 Count = tuple[int, Mark, Failure | None]
+Edit = Callable[[Sheet], None]
 
 
 @dataclass
@@ -29,33 +32,23 @@ class Aftermath:
     sequel: Sequel = field(default_factory=Sequel)
 
 
-class _NeedsPage(Exception):
-    pass
-
-
-class _Pages(dict[int, bytearray]):
-    def __missing__(self, number: int) -> bytearray:
-        raise _NeedsPage
-
-
 class Ledger:
     def __init__(self, storage: Storage, keep: float) -> None:
         self.storage = storage
         self._keep = keep
 
     def find(self, id: str) -> Record | None:
-        return _parsed(self.storage.store.get([_key(id)])[0])
+        return _parsed(self._get(_key(id)))
 
     def newest(self, limit: int) -> list[Record]:
         keys = [_key(id.decode()) for id in self.storage.store.scan(_LISTED, limit).values()]
-        return list(filter(None, map(_parsed, self._read(keys))))
+        return list(filter(None, map(_parsed, _Held(self.storage.store).load(keys))))
 
     def mark_of(self, id: str, member: int) -> int:
-        [page] = self.storage.store.get([_page_key(id, member // PAGE)])
-        return page[member % PAGE] if page and member % PAGE < len(page) else Mark.PENDING
+        return unpacked(self._get(_page_key(id, member // PAGE)) or b"")[member % PAGE]
 
     def aftermath(self, id: str) -> Aftermath:
-        [held] = self.storage.store.get([_aftermath_key(id)])
+        held = self._get(_aftermath_key(id))
         return plans.load(Aftermath, held) if held else Aftermath()
 
     def create(self, record: Record, aftermath: Aftermath) -> bool:
@@ -69,159 +62,168 @@ class Ledger:
             ]
         )
 
-    def reserve(
-        self,
-        id: str,
-        feed: str,
-        count: int,
-        patience: float,
-        *,
-        by_member: int | None,
-        is_new: bool,
+    def open_feed(
+        self, id: str, name: str, count: int, patience: float, by_member: int | None
     ) -> Feed | None:
-        """Places for more members, once all before them are sent. None if they are not wanted."""
+        """Places for an addition: the same again if it broke off, and None if it was completed."""
 
         def edit(sheet: Sheet) -> None:
-            record = sheet.record
-            if by_member is not None and (
-                feed in record.feeds or sheet.mark_of(by_member) == Mark.SUCCEEDED
-            ):
-                return  # Its handler has run before.
-            if record.finished_at:
-                raise BatchError(f"The batch {id} has finished, so nothing can be added to it.")
-            if not is_new and feed not in record.feeds:
-                raise BatchError(f"The batch {id} was cancelled, as its producer seemed dead.")
-            if record.total + count > MOST_MEMBERS:
-                raise BatchError(f"A batch has at most {MOST_MEMBERS:,} members.")
-            start = record.total
-            record.total += 0 if record.cancelled_at else count
-            record.feeds[feed] = Feed(
-                start=start, end=record.total, deadline=sheet.now + patience, by_member=by_member
-            )
+            if name in sheet.record.feeds or self._get(_added_key(id, name)):
+                return
+            if by_member is None or sheet.mark_of(by_member) != Mark.SUCCEEDED:
+                _reserve(sheet, name, count, patience, by_member)
 
-        sheet = self._require(id, self.update(id, edit, () if by_member is None else [by_member]))
-        found = sheet.record.feeds.get(feed)
-        return found if found and found.deadline else None
+        return _required(id, self._update(id, edit)).record.feeds.get(name)
 
-    def extend(self, id: str, feed: str, patience: float) -> None:
+    def advance_feed(self, id: str, name: str, count: int, patience: float) -> Feed:
+        """Places for its next members, now that all before them are sent."""
+
         def edit(sheet: Sheet) -> None:
-            if (found := sheet.record.feeds.get(feed)) and found.deadline:
-                found.deadline = sheet.now + patience
+            if (feed := sheet.record.feeds.get(name)) is None:
+                raise BatchError(f"The batch {id} was ended before all its members were sent.")
+            _reserve(sheet, name, count, patience, feed.by_member)
 
-        self.update(id, edit)
+        return _required(id, self._update(id, edit)).record.feeds[name]
 
-    def close(self, id: str, feed: str) -> Sheet | None:
+    def renew_feed(self, id: str, name: str, patience: float) -> None:
         def edit(sheet: Sheet) -> None:
-            if found := sheet.record.feeds.get(feed):
-                found.deadline = None
-                if found.by_member is None:
-                    del sheet.record.feeds[feed]
+            if feed := sheet.record.feeds.get(name):
+                feed.deadline = sheet.now + patience
 
-        return self.update(id, edit)
+        self._update(id, edit)
 
-    def abandon(self, id: str, feed: str, reason: str) -> Sheet | None:
-        return self.update(id, lambda sheet: sheet.abandon(feed, reason))
+    def close_feed(self, id: str, name: str, *, may_come_again: bool) -> Sheet | None:
+        def edit(sheet: Sheet) -> None:
+            sheet.record.feeds.pop(name, None)
+
+        if may_come_again:  # Under a key of its own, or the record would grow with each.
+            seconds = max(self._keep, _SHORTEST_MEMORY_OF_AN_ADDITION)
+            self.storage.store.put(_added_key(id, name), b"1", seconds)
+        return self._update(id, edit)
+
+    def abandon_feed(self, id: str, name: str, reason: str, all_sent: bool) -> Sheet | None:
+        return self._update(id, lambda sheet: sheet.abandon(name, reason, all_sent=all_sent))
 
     def count(self, id: str, counts: Sequence[Count]) -> Sheet | None:
         def edit(sheet: Sheet) -> None:
             for count in counts:
                 sheet.count(*count)
 
-        return self.update(id, edit, (member for member, _, _ in counts))
+        return self._update(id, edit, {member // PAGE for member, _, _ in counts})
 
     def cancel(self, id: str, *, force: bool) -> Sheet:
-        return self._require(id, self.update(id, partial(Sheet.cancel, force=force)))
+        return _required(id, self._update(id, partial(Sheet.cancel, force=force)))
 
-    def hold_claim(self, id: str, names: Sequence[str], seconds: float) -> None:
+    def renew_claim(self, id: str, callbacks: Sequence[str]) -> None:
         def edit(sheet: Sheet) -> None:
-            owed = sheet.record.owed
-            owed.update((name, sheet.now + seconds) for name in names if name in owed)
+            sheet.due += filter(sheet.record.owed.__contains__, callbacks)
 
-        self.update(id, edit)
+        self._update(id, edit)
 
-    def acquit(self, id: str, names: Sequence[str]) -> None:
+    def acquit(self, id: str, callbacks: Sequence[str]) -> None:
         def edit(sheet: Sheet) -> None:
-            for name in names:
+            for name in callbacks:
                 sheet.record.owed.pop(name, None)
 
-        self.update(id, edit)
+        self._update(id, edit)
 
-    def overdue(self) -> list[Sheet]:
-        """Take over from the processes that died sending members or callbacks."""
+    def watched(self) -> list[str]:
+        """The batches for which some process is sending members or callbacks."""
+        keys = self.storage.store.scan(_WATCHED, _MOST_WATCHED)
+        return [key.removeprefix(_WATCHED) for key in keys]
+
+    def take_over(self, id: str) -> Sheet | None:
+        """From those of its senders that have died."""
 
         def edit(sheet: Sheet) -> None:
-            record = sheet.record
-            for name, feed in list(record.feeds.items()):
-                if feed.deadline and feed.deadline < sheet.now:
+            for name, feed in list(sheet.record.feeds.items()):
+                if feed.deadline < sheet.now:
                     sheet.abandon(name, "Its producer stopped before it had sent every member.")
-            if record.owed and max(record.owed.values()) < sheet.now:
-                sheet.due += record.owed
+            sheet.due += (name for name, lapses in sheet.record.owed.items() if lapses < sheet.now)
 
-        watched = self.storage.store.scan(_WATCHED, _MOST_WATCHED)
-        sheets = [self.update(key.removeprefix(_WATCHED), edit) for key in watched]
-        return [sheet for sheet in sheets if sheet and sheet.due]
+        return self._update(id, edit)
 
-    def update(
-        self, id: str, edit: Callable[[Sheet], None], members: Iterable[int] = ()
-    ) -> Sheet | None:
-        """None if there is no such batch. `members` says which pages the edit will likely need."""
-        numbers = sorted({member // PAGE for member in members})
+    def _get(self, key: str) -> bytes | None:
+        return self.storage.store.get([key])[0]
+
+    def _update(self, id: str, edit: Edit, pages: Iterable[int] = ()) -> Sheet | None:
+        """None if there is no such batch. The `pages` are read with the record, others on demand.
+
+        No page changes unless the record does, so a commit proves that they were of one moment.
+        """
+        keys = [_key(id), *(_page_key(id, number) for number in pages)]
 
         def attempt() -> tuple[list[Change], Sheet | None]:
-            while True:
-                held, *pages = self.storage.store.get(
-                    [_key(id), *(_page_key(id, number) for number in numbers)]
-                )
-                if held is None:
-                    return [], None
-                try:
-                    return self._edited(held, dict(zip(numbers, pages, strict=True)), edit)
-                except _NeedsPage:
-                    numbers[:] = _pages_of(Record.model_validate_json(held))
+            held = _Held(self.storage.store)
+            if (record := _parsed(held.load(keys)[0])) is None:
+                return [], None
+            before = record.needs_watching, record.expires_at
+            sheet = Sheet(record, lambda n: held[_page_key(id, n)] or b"", self.storage.now())
+            edit(sheet)
+            sheet.settle(self.storage.lease, self._keep)
+            return _changes(sheet, held, *before), sheet
 
         return self.storage.transact(_key(id), attempt)
 
-    def _edited(
-        self, held: bytes, pages: dict[int, bytes | None], edit: Callable[[Sheet], None]
-    ) -> tuple[list[Change], Sheet]:
-        record = _parsed(held)
-        assert record is not None
-        was_watched = record.needs_watching
-        editable = _Pages({number: bytearray(page or b"") for number, page in pages.items()})
-        sheet = Sheet(record, editable, self.storage.now())
-        edit(sheet)
-        sheet.settle(self.storage.lease)
-        if (data := _dumped(record)) == held:
-            return [], sheet
-        is_sealed = SEAL in record.fired and SEAL not in record.owed
-        ttl = self._keep if is_sealed else None
-        changes = [Change(_key(record.id), held, data, None if record.owed else ttl)]
-        if record.needs_watching != was_watched:
-            before, after = (b"1", None) if was_watched else (None, b"1")
-            changes.append(Change(_WATCHED + record.id, before, after))
-        if is_sealed and was_watched and not record.owed:
-            return changes + self._expiring(record), sheet
-        for number, page in editable.items():
-            if page != (pages[number] or b""):
-                changes.append(
-                    Change(_page_key(record.id, number), pages[number], bytes(page), ttl)
-                )
-        return changes, sheet
 
-    def _expiring(self, record: Record) -> list[Change]:
-        keys = [_aftermath_key(record.id), _listed_key(record)]
-        keys += (_page_key(record.id, number) for number in _pages_of(record))
-        held = zip(keys, self._read(keys), strict=True)
-        return [Change(key, value, value, self._keep) for key, value in held if value]
+class _Held(dict[str, bytes | None]):
+    """What the store held when each key was first asked for."""
 
-    def _read(self, keys: list[str]) -> list[bytes | None]:
-        starts = range(0, len(keys), _KEYS_A_READ)
-        return [v for i in starts for v in self.storage.store.get(keys[i : i + _KEYS_A_READ])]
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
-    def _require(self, id: str, sheet: Sheet | None) -> Sheet:
-        if sheet is None:
-            raise BatchError(f"There is no batch {id}. It may have been pruned.")
-        return sheet
+    def load(self, keys: list[str]) -> list[bytes | None]:
+        missing = [key for key in keys if key not in self]
+        for start in range(0, len(missing), _KEYS_A_READ):
+            some = missing[start : start + _KEYS_A_READ]
+            self.update(zip(some, self._store.get(some), strict=True))
+        return [self[key] for key in keys]
+
+    def __missing__(self, key: str) -> bytes | None:
+        return self.load([key])[0]
+
+
+def _changes(sheet: Sheet, held: _Held, was_watched: bool, expired: float | None) -> list[Change]:
+    record, id = sheet.record, sheet.record.id
+    values: dict[str, bytes | None] = {_key(id): _dumped(record)}
+    if values[_key(id)] == held[_key(id)]:
+        return []
+    for number, page in sheet.pages.items():
+        values[_page_key(id, number)] = packed(page) or None
+    if record.expires_at != expired:  # All its keys go together.
+        keys = [_aftermath_key(id), _listed_key(record)]
+        keys += (_page_key(id, number) for number in range(record.total // PAGE + 1))
+        values = dict(zip(keys, held.load(keys), strict=True)) | values
+    ttl = record.expires_at and max(record.expires_at - sheet.now, _SHORTEST_TTL)
+    changes = [Change(key, held[key], value, ttl) for key, value in values.items() if value]
+    if record.needs_watching != was_watched:
+        before, after = (b"1", None) if was_watched else (None, b"1")
+        changes.append(Change(_WATCHED + id, before, after))
+    return changes
+
+
+def _reserve(sheet: Sheet, name: str, count: int, patience: float, by_member: int | None) -> None:
+    record, start = sheet.record, sheet.record.total
+    if record.finished_at:
+        raise BatchError(f"The batch {record.id} has finished, so nothing can be added to it.")
+    if start + count > MOST_MEMBERS:
+        raise BatchError(f"A batch has at most {MOST_MEMBERS:,} members.")
+    if not record.cancelled_at:
+        record.total += count
+    elif count:
+        sheet.cancel()  # With these left out, no replay may make it a success.
+    deadline = sheet.now + patience
+    record.feeds[name] = Feed(start=start, end=record.total, deadline=deadline, by_member=by_member)
+
+
+def _required(id: str, sheet: Sheet | None) -> Sheet:
+    if sheet is None:
+        raise no_such_batch(id)
+    return sheet
+
+
+def no_such_batch(id: str) -> BatchError:
+    return BatchError(f"There is no batch {id}. It may have been pruned.")
 
 
 def _key(id: str) -> str:
@@ -236,12 +238,12 @@ def _aftermath_key(id: str) -> str:
     return f"{{batches}}:aftermath:{id}"
 
 
+def _added_key(id: str, feed: str) -> str:
+    return f"{{batches}}:added:{feed}:{id}"
+
+
 def _listed_key(record: Record) -> str:
     return f"{_LISTED}{int(record.created_at * 1000):012x}{record.id}"
-
-
-def _pages_of(record: Record) -> range:
-    return range(record.total // PAGE + 1)
 
 
 def _dumped(record: Record) -> bytes:

@@ -14,7 +14,7 @@ from messenger.errors import InvalidMessage
 from messenger.loops import on_caller
 from messenger.message import is_message_class
 from messenger.plans import MOST_STEPS, BatchPlan, ChainPlan, Plan, Send, check_length
-from messenger.stamps import DelayStamp, HoldStamp, Stamp, UniqueStamp
+from messenger.stamps import CauseStamp, DelayStamp, HoldStamp, Stamp, UniqueStamp
 from messenger.steps import Batch, Chain, Members, Step
 from messenger.storage import Storage
 from messenger.unique import unique_for
@@ -107,10 +107,12 @@ class Planner:
         source = _plural(items)
         check_length(items := await on_caller(lambda: list(islice(source, MOST_STEPS + 1))))
         plans: list[Plan] = []
+        stamps = self._at_first
         for place, item in enumerate(items):
-            stamps = self._inherited if plans else self._at_first
             if plan := await self._part(item, place, stamps, is_followed or place + 1 < len(items)):
                 plans.append(plan)
+                # A message hands its correlation id to the next step, which a batch may not.
+                stamps = self._inherited if isinstance(plan, Send) else self._correlated()
         return plans
 
     async def _chain(self, chain: Chain, is_followed: bool) -> ChainPlan:
@@ -136,6 +138,8 @@ class Planner:
         if not options.get("when", True):
             return None
         if type(item) is Chain or type(item) is Batch:
+            if envelope.last(CauseStamp) is None:
+                envelope = envelope.with_stamps(CauseStamp(correlation_id=self._envelope.id))
             inner = Planner(
                 self._bus, self._storage, self._check_followable, envelope, self._depth + 1
             )
@@ -144,6 +148,9 @@ class Planner:
         if send and is_followed:
             self._check_followable(send)
         return send
+
+    def _correlated(self) -> Stamps:
+        return (CauseStamp(correlation_id=self._envelope.id), *self._inherited)
 
 
 def _plural(items: Any) -> Iterable[object]:

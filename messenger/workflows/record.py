@@ -1,5 +1,6 @@
 """What is stored of a batch, and the rules by which it changes. Format version 1."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Literal
 
@@ -10,9 +11,9 @@ from messenger.stamps import Failure
 PAGE = 2048
 
 CATCH, THEN, FINALLY = "catch", "then", "finally"
-# Not the user's callbacks, but owed in the same way: the next step of what the batch is a part of,
-# the failure of that, and the start of the time for which the batch is kept.
-PROCEED, STOP, SEAL = "proceed", "stop", "seal"
+# Not the user's callbacks, but owed in the same way: telling the chain or the batch around this
+# one that it may go on, or that it may not.
+PROCEED, STOP = "proceed", "stop"
 
 
 class Mark(IntEnum):
@@ -24,6 +25,9 @@ class Mark(IntEnum):
     SKIPPED = ord("k")
 
 
+_PENDING, _SKIPPED = bytes([Mark.PENDING]), bytes([Mark.SKIPPED])
+
+
 class Feed(BaseModel):
     """Members that are counted in the total, and that someone may still be sending."""
 
@@ -31,8 +35,8 @@ class Feed(BaseModel):
 
     start: int
     end: int
-    deadline: float | None
-    """When its sender counts as dead. None once all are sent."""
+    deadline: float
+    """When its sender counts as dead."""
     by_member: int | None = None
 
 
@@ -43,6 +47,8 @@ class Record(BaseModel):
     id: str
     name: str = ""
     allow_failures: bool = False
+    parent: tuple[str, int] | None = None
+    """The batch that it is in, and its place there."""
     callbacks: list[str] = []
     total: int = 0
     succeeded: int = 0
@@ -51,6 +57,8 @@ class Record(BaseModel):
     created_at: float
     cancelled_at: float | None = None
     finished_at: float | None = None
+    expires_at: float | None = None
+    """When all its keys go. None until it has finished, and while it owes a callback."""
     is_stopped: bool = False
     """Cancelled by hand or left incomplete, which no replay can mend."""
     failure: Failure | None = None
@@ -61,33 +69,38 @@ class Record(BaseModel):
 
     @property
     def needs_watching(self) -> bool:
-        return bool(self.owed) or any(feed.deadline for feed in self.feeds.values())
+        return bool(self.owed or self.feeds)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return bool(self.finished_at) and self.succeeded == self.total and not self.is_stopped
 
 
 class Sheet:
-    """A record and some of its pages, being changed."""
+    """A record and its pages, being changed."""
 
-    def __init__(self, record: Record, pages: dict[int, bytearray], now: float) -> None:
+    def __init__(self, record: Record, read_page: Callable[[int], bytes], now: float) -> None:
         self.record = record
-        self.pages = pages
         self.now = now
+        self.pages: dict[int, bytearray] = {}
+        """Those that have been looked at."""
         self.due: list[str] = []
         """The callbacks that whoever commits this change has to send."""
+        self._read_page = read_page
 
     def mark_of(self, member: int) -> int:
-        page, place = self.pages[member // PAGE], member % PAGE
-        return page[place] if place < len(page) else Mark.PENDING
+        return self._page(member // PAGE)[member % PAGE]
 
     def count(self, member: int, mark: Mark, failure: Failure | None = None) -> None:
         """Each member counts once, except that a replay turns a failure into a success."""
         record, was = self.record, self.mark_of(member)
         if was == Mark.FAILED and mark is Mark.SUCCEEDED:
             record.failed -= 1
-        elif was != Mark.PENDING or member >= record.total:
+            if not (record.failed or record.skipped or record.is_stopped):
+                record.cancelled_at = None
+        elif was != Mark.PENDING or member >= record.total or record.finished_at:
             return
-        page, place = self.pages[member // PAGE], member % PAGE
-        page.extend(bytes([Mark.PENDING]) * (place + 1 - len(page)))
-        page[place] = mark
+        self.pages[member // PAGE][member % PAGE] = mark
         if mark is Mark.SUCCEEDED:
             record.succeeded += 1
         elif mark is Mark.SKIPPED:
@@ -95,52 +108,65 @@ class Sheet:
         else:
             record.failed += 1
             record.failure = record.failure or failure
-            if not record.allow_failures:
-                record.cancelled_at = record.cancelled_at or self.now
+        if mark is Mark.SKIPPED or (mark is Mark.FAILED and not record.allow_failures):
+            record.cancelled_at = record.cancelled_at or self.now
         for name in [name for name, feed in record.feeds.items() if feed.by_member == member]:
-            self._end_feed(name)
+            feed = record.feeds.pop(name)
+            self._skip_pending(feed.start, feed.end)
 
     def cancel(self, *, force: bool = False) -> None:
         record = self.record
         if record.finished_at is None:
             record.cancelled_at, record.is_stopped = record.cancelled_at or self.now, True
-        if force:
-            record.feeds.clear()
-            for member in range(record.total):
-                self.count(member, Mark.SKIPPED)
+            if force:
+                record.feeds.clear()
+                self._skip_pending(0, record.total)
 
-    def abandon(self, feed: str, reason: str) -> None:
-        """Nobody knows which of its members were sent, so the batch can no longer succeed."""
-        if feed in self.record.feeds:
+    def abandon(self, name: str, reason: str, *, all_sent: bool = False) -> None:
+        """The feed broke off. Unless `all_sent`, its members may never come, so none is awaited."""
+        record = self.record
+        if feed := record.feeds.pop(name, None):
             self.cancel()
-            failure = Failure(id=self.record.id, type="batch", error=reason)
-            self.record.failure = self.record.failure or failure
-            self._end_feed(feed)
+            record.failure = record.failure or Failure(id=record.id, type="batch", error=reason)
+            if not all_sent:
+                self._skip_pending(feed.start, feed.end)
 
-    def settle(self, lease: float) -> None:
+    def settle(self, lease: float, keep: float) -> None:
         """Finish the batch if it is over, and owe each callback whose time has come, once."""
         record = self.record
-        is_over = record.succeeded + record.failed + record.skipped == record.total and not any(
-            feed.deadline for feed in record.feeds.values()
-        )
-        if is_over:
+        ended = record.succeeded + record.failed + record.skipped
+        if is_over := ended == record.total and not record.feeds:
             record.finished_at = record.finished_at or self.now
-        succeeded = is_over and record.succeeded == record.total and not record.is_stopped
-        goes_on = succeeded or (is_over and record.allow_failures and not record.cancelled_at)
+        goes_on = is_over and not record.cancelled_at
         for name, has_come in (
             (CATCH, record.failure is not None),
-            (THEN, succeeded),
+            (THEN, record.has_succeeded),
             (FINALLY, is_over),
             (PROCEED, goes_on),
             (STOP, is_over and not goes_on),
-            (SEAL, is_over),
         ):
-            if has_come and name not in record.fired and name in (*record.callbacks, SEAL):
+            if has_come and name in record.callbacks and name not in record.fired:
                 record.fired.append(name)
                 self.due.append(name)
         record.owed.update(dict.fromkeys(self.due, self.now + lease))
+        is_at_rest = is_over and not record.owed
+        record.expires_at = (record.expires_at or self.now + keep) if is_at_rest else None
 
-    def _end_feed(self, name: str) -> None:
-        if (feed := self.record.feeds.pop(name)).deadline:
-            for member in range(feed.start, feed.end):
-                self.count(member, Mark.SKIPPED)
+    def _page(self, number: int) -> bytearray:
+        if number not in self.pages:
+            self.pages[number] = unpacked(self._read_page(number))
+        return self.pages[number]
+
+    def _skip_pending(self, start: int, end: int) -> None:
+        for first in range(start - start % PAGE, end, PAGE):
+            page, span = self._page(first // PAGE), slice(max(start - first, 0), end - first)
+            self.record.skipped += page[span].count(_PENDING)
+            page[span] = page[span].replace(_PENDING, _SKIPPED)
+
+
+def packed(page: bytearray) -> bytes:
+    return bytes(page.rstrip(_PENDING))
+
+
+def unpacked(stored: bytes) -> bytearray:
+    return bytearray(stored.ljust(PAGE, _PENDING))

@@ -1,6 +1,7 @@
 """A worker's dealings with batches, joined up so that many members cost one round trip."""
 
 import asyncio
+from math import inf
 from time import monotonic
 
 from messenger.batch_status import BatchStatus
@@ -25,9 +26,10 @@ class Tally:
         self._writes: set[asyncio.Task[None]] = set()
 
     async def look(self, id: str) -> BatchStatus | None:
+        fresh_since = monotonic() - _FRESH_FOR
         while True:
-            at, cancellations, status = self._seen.get(id, (0, 0, None))
-            if monotonic() - at < _FRESH_FOR and cancellations == self._batches.cancellations:
+            at, cancellations, status = self._seen.get(id, (-inf, 0, None))
+            if at >= fresh_since and cancellations == self._batches.cancellations:
                 return status
             if (read := self._reads.get(id)) is None:
                 read = self._reads[id] = asyncio.create_task(answer_of_coroutine(self._read(id)))
