@@ -19,6 +19,11 @@ _DIALECT = StoreDialect(
         "expires_at = IF(expires_at <= {now}, VALUES(expires_at), expires_at)"
     ),
     lock="ON DUPLICATE KEY UPDATE expires_at = expires_at",
+    add=(
+        "CAST(LAST_INSERT_ID(CAST(content AS UNSIGNED) + ?) AS CHAR)",
+        "LENGTH(content) <= 18 AND HEX(content) REGEXP '^(3[0-9])+$'",
+    ),
+    last_sum="SELECT LAST_INSERT_ID()",
 )
 
 

@@ -39,6 +39,8 @@ class StoreDialect:
     lock: str = "ON CONFLICT (name) DO UPDATE SET expires_at = 0 WHERE 1 = 0"
     add: tuple[str, str] | None = None
     """`content` plus a parameter, and whether `content` is a number of at most 18 digits."""
+    last_sum: str | None = None
+    """Where UPDATE returns nothing: the query for what `add` came to, if that was over zero."""
 
 
 class SqlStore:
@@ -70,8 +72,9 @@ class SqlStore:
         self._delete = f"DELETE FROM {table} WHERE name = ?"
         self._increment = dialect.add and (
             f"UPDATE {table} SET content = {dialect.add[0]} "
-            f"WHERE name = ? AND {live} AND {dialect.add[1]} RETURNING content"
+            f"WHERE name = ? AND {live} AND {dialect.add[1]}"
         )
+        self._last_sum = dialect.last_sum
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         if len(keys) == 1:
@@ -95,8 +98,9 @@ class SqlStore:
 
     def increment(self, key: str, by: int, ttl: float | None) -> int:
         name = self._keys.name(key)
-        if self._increment and self._database.has_returning and abs(by) < _CANNOT_OVERFLOW:
-            if rows := self._rows(self._increment, by, name, writes=1):
+        is_easy = by > 0 if self._last_sum else self._database.has_returning
+        if self._increment and is_easy and abs(by) < _CANNOT_OVERFLOW:
+            if rows := self._run(partial(self._increment_live, name, by), writes=1):
                 return int(rows[0][0])
             if self.commit([Change(key, None, b"%d" % by, ttl)]):
                 return by
@@ -189,6 +193,15 @@ class SqlStore:
             else:
                 cursor.execute(self._put, (name, value, milliseconds(ttl)))
         return True
+
+    def _increment_live(self, name: bytes, by: int, cursor: SqlCursor) -> list[Any]:
+        returning = "" if self._last_sum else " RETURNING content"
+        cursor.execute(f"{self._increment}{returning}", (by, name))
+        if self._last_sum:
+            if not cursor.rowcount:
+                return []
+            cursor.execute(self._last_sum)
+        return cursor.fetchall()
 
     def _increment_locked(self, name: bytes, by: int, ttl: float | None, cursor: SqlCursor) -> int:
         [held] = self._read_locked([name], cursor)
