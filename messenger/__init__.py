@@ -40,6 +40,7 @@ from messenger.events import (
 from messenger.failed import FailedMessage, ReplayReport
 from messenger.handlers.context import Context
 from messenger.handlers.decorators import handler, provider
+from messenger.handlers.refs import ModelNotFound, Ref
 from messenger.handlers.signals import Discard, Release, Unrecoverable
 from messenger.locks import Lock
 from messenger.message import Message
@@ -99,10 +100,12 @@ __all__ = [
     "MessageTooLarge",
     "MessengerError",
     "Middleware",
+    "ModelNotFound",
     "NoHandler",
     "OutcomeUnknown",
     "QueueStamp",
     "ReceivedStamp",
+    "Ref",
     "Refusal",
     "Release",
     "ReplayReport",

@@ -5,7 +5,19 @@ import sys
 
 import typer
 
-from messenger.cli import admin, batch, consume, control, debug, dispatch, failed, init, make, stats
+from messenger.cli import (
+    admin,
+    batch,
+    consume,
+    control,
+    debug,
+    dispatch,
+    failed,
+    init,
+    make,
+    relay,
+    stats,
+)
 from messenger.cli.common import print_error
 from messenger.errors import MessengerError
 
@@ -20,6 +32,7 @@ app = typer.Typer(
 )
 app.command()(init.init)
 app.command()(consume.consume)
+app.command()(relay.relay)
 app.command()(dispatch.dispatch)
 app.add_typer(failed.app, name="failed")
 app.add_typer(batch.app, name="batch")

@@ -14,6 +14,7 @@ from messenger.errors import ConfigurationError
 from messenger.events import LifecycleEvent
 from messenger.handlers.context import Context
 from messenger.handlers.decorators import HandlerOptions
+from messenger.handlers.enclosure import Subject
 from messenger.handlers.guard import Run, Site, current_run
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Call, Injector, Values, resolve_annotation
@@ -49,8 +50,15 @@ class Handler:
         stack = options.middleware if is_lifecycle else (*site.shared, *options.middleware)
         middleware, managers = split_stack(stack, site)
         self._stack = compose(middleware, self._innermost) if middleware else None
+        discards = options.on_missing == "discard"
+        subject = Subject(name, self.message_classes, self._takes_list, discards)
         self._call = Call(
-            function, injector, positional=1, managers=managers, subscriber=subscriber
+            function,
+            injector,
+            positional=1,
+            managers=managers,
+            subscriber=subscriber,
+            subject=subject,
         )
         if self._takes_list and self._call.needs(Context):
             raise ConfigurationError(

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
+from typing import Protocol, runtime_checkable
 
 from messenger.errors import MessengerError, describe
 
@@ -15,6 +16,20 @@ Chore = Callable[[], float]
 
 _PAUSE_AFTER_AN_ERROR = 1.0
 _TIME_TO_FINISH = 2.0
+
+
+@runtime_checkable
+class Supplier(Protocol):
+    """A chore that adds to the queues. `stop_when_empty` waits for it to run dry."""
+
+    settled_at: float
+    found_empty_at: float
+
+    @property
+    def held(self) -> int: ...
+
+    def finish(self) -> None:
+        """Called on its thread, as that ends."""
 
 
 class Chores:
@@ -43,6 +58,11 @@ class Chores:
                     logger.warning("Cannot %s for now. %s", name, error, exc_info=is_a_bug)
                 pause = _PAUSE_AFTER_AN_ERROR
             self._stopping.wait(pause)
+        if isinstance(chore, Supplier):
+            try:
+                chore.finish()
+            except MessengerError as error:
+                logger.warning("Cannot %s to the end. %s", name, error)
 
     def stop(self) -> None:
         self._stopping.set()

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from messenger.errors import ConfigurationError
 from messenger.units import parse_size, to_seconds
+from messenger.worker.chores import Supplier
 from messenger.worker.feed import Feed
 from messenger.worker.outcome import Kind, Outcome
 
@@ -112,7 +113,7 @@ class Limits:
             return "memory limit reached"
         return None
 
-    def all_empty(self, feeds: Sequence[Feed]) -> bool:
+    def all_empty(self, feeds: Sequence[Feed | Supplier]) -> bool:
         """True if every queue was seen empty after the last thing that could have added to one."""
         if any(feed.held for feed in feeds):
             return False

@@ -16,7 +16,7 @@ from messenger.events import LifecycleEvent, WorkerStarted, WorkerStopped
 from messenger.loops import acall_io, new_event_loop, start_io
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
 from messenger.transport import suspect_queue
-from messenger.worker.chores import Chore, Chores
+from messenger.worker.chores import Chore, Chores, Supplier
 from messenger.worker.fates import Source
 from messenger.worker.feed import Feed
 from messenger.worker.host import WorkerHost
@@ -221,12 +221,16 @@ class Worker:
             if feed.crash:
                 self._fail(feed.crash)
         runner.fill()
-        if self.limits.when_empty and not runner.holds and self.limits.all_empty(self.feeds):
+        if self.limits.when_empty and not runner.holds and self._is_all_empty():
             self.limits.reason = self.limits.reason or EMPTY
         if self.limits.reason is not None:
             runner.slots.close()
             runner.stopping.set()
         runner.changed.set()
+
+    def _is_all_empty(self) -> bool:
+        suppliers: list[Supplier] = [c for c in self.chores.values() if isinstance(c, Supplier)]
+        return self.limits.all_empty([*self.feeds, *suppliers])
 
     def _on_blocked(self) -> None:
         self.stop(OVERRAN)
