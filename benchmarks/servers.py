@@ -54,7 +54,7 @@ def _remove_redis(job: Job) -> None:
 
 def _remove_postgres(job: Job) -> None:
     with psycopg.connect(job.url, autocommit=True) as connection:
-        connection.execute(f"DROP TABLE IF EXISTS {job.name}")
+        connection.execute(f"DROP TABLE IF EXISTS {_tables(job)}")
         connection.execute(f"DROP SCHEMA IF EXISTS {job.name} CASCADE")
 
 
@@ -62,7 +62,11 @@ def _remove_mysql(job: Job) -> None:
     url = URL(job.url)
     login = {"user": url.user, "password": url.password or "", "database": url.name}
     with pymysql.connect(host=url.host, port=url.port or 3306, **login) as connection:
-        connection.cursor().execute(f"DROP TABLE IF EXISTS {job.name}")
+        connection.cursor().execute(f"DROP TABLE IF EXISTS {_tables(job)}")
+
+
+def _tables(job: Job) -> str:
+    return f"{job.name}, {job.name}_store, {job.name}_bare"
 
 
 def _keys(client: redis.Redis, job: Job) -> set[bytes]:
