@@ -13,13 +13,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from messenger.threads import Answer, answer_of, resolve, unwrap
+from messenger.threads import Answer, SharedThreads, answer_of, resolve, unwrap
 
 T = TypeVar("T")
 
@@ -180,12 +180,12 @@ async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
     loop = asyncio.get_running_loop()
     if isinstance(loop, _BorrowedLoop):
         return function(*arguments)
-    return await loop.run_in_executor(_executor(), function, *arguments)
+    result: T = unwrap(await _io_threads.submit(loop, partial(function, *arguments)))
+    return result
 
 
-@cache
-def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(32, "messenger-store")
+_new_io_threads = partial(SharedThreads, 32, "messenger-store")
+_io_threads = _new_io_threads()
 
 
 class Pace(NamedTuple):
@@ -211,10 +211,10 @@ inherited: list[object] = []
 
 
 def _after_fork() -> None:
-    global _io_loop, _io_loop_lock
+    global _io_loop, _io_loop_lock, _io_threads
     inherited.extend([_io_loop, *_idle_loops])
     _idle_loops.clear()
-    _executor.cache_clear()
+    _io_threads = _new_io_threads()
     _io_loop, _io_loop_lock = None, threading.Lock()
 
 

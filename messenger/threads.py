@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context
+from itertools import count
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -124,3 +125,35 @@ class ThreadPool:
             if not self._loop.is_closed():
                 self._answers.post((future, answer))
             del job, function, future, answer  # An idle thread keeps no message alive.
+
+
+class SharedThreads:
+    """Like `ThreadPool`, for all loops at once. A call costs about half of an executor's."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self._size = size
+        self._name = name
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Answer]]] = SimpleQueue()
+        self._idle: list[None] = []
+        self._wanted = count()
+
+    def submit(
+        self, loop: asyncio.AbstractEventLoop, function: Callable[[], Any]
+    ) -> asyncio.Future[Answer]:
+        try:
+            self._idle.pop()
+        except IndexError:
+            if next(self._wanted) < self._size:
+                threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        self._jobs.put((function, future := loop.create_future()))
+        return future
+
+    def _work(self) -> None:
+        while True:
+            self._run(*self._jobs.get())
+
+    def _run(self, function: Callable[[], Any], future: asyncio.Future[Answer]) -> None:
+        answers = [] if future.cancelled() else [(future, answer_of(function))]
+        self._idle.append(None)
+        with suppress(RuntimeError):  # The loop has closed.
+            future.get_loop().call_soon_threadsafe(resolve, answers)
