@@ -53,18 +53,18 @@ def _in_style(statement: str, style: str) -> str:
 class SessionOrConnection(Transaction):
     def __init__(self, outbox: Outbox, given: Any, session: Any = None) -> None:
         super().__init__(outbox)
-        self._given = given
+        self.owner = given
         self.to_join = session or given
         """For a handler that runs inline: a session, if there is one, has changes to flush."""
         self.is_async = _is_async(given)
 
     def run(self, work: Callable[[Cursor], T]) -> T:
-        return self._run_on(self._given, work)
+        return self._run_on(self.owner, work)
 
     async def arun(self, work: Callable[[Cursor], T]) -> T:
         if not self.is_async:
             return await super().arun(work)
-        result: T = await self._given.run_sync(self._run_on, work)
+        result: T = await self.owner.run_sync(self._run_on, work)
         return result
 
     def _run_on(self, given: Session | Connection, work: Callable[[Cursor], T]) -> T:

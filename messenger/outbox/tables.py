@@ -1,6 +1,6 @@
 """Every statement on the outbox and the inbox. Times are milliseconds on the database's clock."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from hashlib import blake2b
@@ -50,6 +50,8 @@ class Outbox:
                 "do not relay each other's messages"
             )
         self.database = database
+        self.diversion: Callable[[object, Plan], None] | None = None
+        """A test's. It takes each plan in place of the table, with its transaction's `owner`."""
         self.dialect = dialect = DIALECTS[database.kind]
         self._app = app or ""
         self._now = now = dialect.now

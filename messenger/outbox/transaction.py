@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from messenger.envelope import Status
 from messenger.loops import on_caller
@@ -14,6 +15,8 @@ from messenger.plans import Plan
 class Transaction(ABC):
     status = Status.AWAITING_COMMIT
     holds_inline = False
+    owner: Any
+    """The framework's own session or connection."""
 
     def __init__(self, outbox: Outbox) -> None:
         self.outbox = outbox
@@ -26,4 +29,7 @@ class Transaction(ABC):
         return await on_caller(partial(self.run, work))
 
     async def hold(self, plan: Plan) -> None:
-        await self.arun(partial(self.outbox.write, plan=plan))
+        if self.outbox.diversion:
+            self.outbox.diversion(self.owner, plan)
+        else:
+            await self.arun(partial(self.outbox.write, plan=plan))
