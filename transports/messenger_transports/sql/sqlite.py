@@ -128,7 +128,9 @@ class SqliteDatabase:
 
     def _open(self, file: str, timeout: float) -> sqlite3.Connection:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
-        connection = sqlite3.connect(file, timeout, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            file, timeout=timeout, isolation_level=None, check_same_thread=False
+        )
         connection.text_factory = lambda text: text.decode(errors="backslashreplace")
         journal = "WAL" if file == self._file else "OFF"
         # Switching to WAL reports "busy" without waiting, when two processes start together.
