@@ -18,6 +18,7 @@ from messenger import (
     HeadersStamp,
     InvalidMessage,
     Message,
+    MessageRejected,
     ReceivedStamp,
     RoutingError,
     Stamp,
@@ -170,6 +171,13 @@ def test_a_message_is_read_back_from_its_bytes_after_the_middleware(make_bus):
     [envelope] = fake.envelopes(Ship)
     assert (envelope.id, envelope.message.scratch) == (sent.id, 0)
     assert envelope.last(Tenant) == Tenant(name="acme")
+
+
+def test_a_transports_serializer_still_has_its_say(make_bus):
+    bus = make_bus(transports={"async": {"dsn": "amqp://localhost", "serializer": "symfony"}})
+    with bus.fake() as fake, pytest.raises(MessageRejected, match="PHP has no class"):
+        bus.dispatch(Ship(order=1))
+    fake.assert_nothing_dispatched()
 
 
 def test_a_message_is_found_by_class_instance_or_predicate(bus, fake, ran):

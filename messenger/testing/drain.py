@@ -15,6 +15,7 @@ from messenger.handlers.host import Host
 from messenger.loops import acall_io, on_caller
 from messenger.staffing import sources_of, workshop_of
 from messenger.storage import Storage
+from messenger.testing.commits import Commits
 from messenger.testing.patterns import listing
 from messenger.testing.stand_ins import StandIn
 from messenger.transport import Delivery, Receiver
@@ -60,6 +61,7 @@ class Drain:
         self,
         application: Application,
         stand_ins: Mapping[str, StandIn],
+        commits: Commits,
         transports: Sequence[str],
         within: float,
         limit: int,
@@ -67,6 +69,7 @@ class Drain:
         self.parked: list[Outcome] = []
         self._storage = application.storage
         self._stand_ins = stand_ins
+        self._commits = commits
         self._time_left = within
         self._limit = limit
         self._counts = Counter[Kind]()
@@ -85,6 +88,7 @@ class Drain:
                 receivers[processor] = receiver = await acall_io(link.transport.receiver(queue))
                 stack.push_async_callback(acall_io, receiver.close())
             while True:
+                await self._commits.relay()
                 looked_at = clock.ticks()
                 if found := await acall_io(_fetch(receivers)):
                     await self._process(*found, receivers[found[0]])

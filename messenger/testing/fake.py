@@ -13,6 +13,7 @@ from messenger.application import Application
 from messenger.envelope import Envelope
 from messenger.loops import run_blocking
 from messenger.steps import Batch, Chain
+from messenger.testing.commits import Commits
 from messenger.testing.drain import Drain, MessagesParked, pass_time
 from messenger.testing.journal import Entry, Journal, Watcher
 from messenger.testing.patterns import Where, check_where, listing, matcher, show, went
@@ -46,18 +47,23 @@ class Fake:
             name: StandIn(link.transport, application.configs[name], journal.note_sent)
             for name, link in application.links.items()
         }
+        self._commits = Commits(application)
         self._skipped_before = clock.skipped()
         with ExitStack() as undo:
             for name, link in application.links.items():
                 undo.enter_context(link.replaced_by(self._stand_ins[name]))
             if application.storage.is_set:  # Or else it refuses, as it would in production.
                 undo.enter_context(application.storage.replaced_by(memory_store()))
+            if outbox := application.outbox:
+                undo.callback(setattr, outbox, "diversion", outbox.diversion)
+                outbox.diversion = self._commits.hold
             for bus in set(code.dispatchers.values()):
                 undo.callback(bus.follow, policy := bus.policy)
                 own = [each for each in policy.middleware if not isinstance(each, Watcher)]
                 bus.follow(replace(policy, middleware=[*own, Watcher(journal, bus.sender)]))
             undo.callback(setattr, code.engine, "watcher", code.engine.watcher)
             code.engine.watcher = journal.note_launched
+            undo.callback(self._retire)
             self._undo = undo.pop_all()
         active.append(self)
 
@@ -68,12 +74,8 @@ class Fake:
         for later in active[: active.index(self) : -1]:
             if later._application is self._application:
                 later.restore()
-        self._undo.close()
-        if self is active[-1]:
-            clock.skip(self._skipped_before - clock.skipped())
-        else:  # Another bus's fake is still using the clock.
-            active[active.index(self) + 1]._skipped_before = self._skipped_before
-        active.remove(self)
+        with self._undo:
+            self._catch_up()
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +85,7 @@ class Fake:
 
     def clear(self) -> None:
         """Forget what was dispatched so far. What is queued stays queued."""
-        self._journal.clear()
+        self._catch_up().clear()
 
     @overload
     def dispatched(self, /, **where: Unpack[Where]) -> list[object]: ...
@@ -107,7 +109,7 @@ class Fake:
         is_it = matcher(what)
         found = {
             entry.dispatch: entry.envelope
-            for entry in self._journal.entries()
+            for entry in self._catch_up().entries()
             if is_it(message := entry.envelope.message)
             and (test is None or test(message))
             and went(entry, where)
@@ -117,11 +119,11 @@ class Fake:
     @property
     def chains(self) -> dict[str, Chain]:
         """By id, with their messages read back."""
-        return self._journal.chains()
+        return self._catch_up().chains()
 
     @property
     def batches(self) -> dict[str, Batch]:
-        return self._journal.batches()
+        return self._catch_up().batches()
 
     @overload
     def assert_dispatched(
@@ -176,7 +178,7 @@ class Fake:
             raise self._failure(f"{expected}, but it was {_times(len(found))}.", what)
 
     def assert_nothing_dispatched(self) -> None:
-        if self._journal.entries() or self.chains or self.batches:
+        if self._catch_up().entries() or self.chains or self.batches:
             raise self._failure("Expected nothing to be dispatched.")
 
     def assert_chained(
@@ -209,6 +211,7 @@ class Fake:
     def advance(self, seconds: float | timedelta) -> None:
         """Move the clock of delays, locks, limits and the cache forward. It runs nothing."""
         self._require_active()
+        self._catch_up()
         pass_time(self._application.storage, to_seconds(seconds))
 
     def drain(
@@ -239,16 +242,32 @@ class Fake:
         """With `async def` handlers on the test's own loop."""
         self._require_active()
         seconds = inf if within is None else to_seconds(within)
-        drain = Drain(self._application, self._stand_ins, transports, seconds, limit)
+        drain = Drain(self._application, self._stand_ins, self._commits, transports, seconds, limit)
         summary = await drain.run()
         if drain.parked and not allow_failures:
             raise MessagesParked(drain.parked)
         return summary
 
+    def _retire(self) -> None:
+        if self is active[-1]:
+            clock.skip(self._skipped_before - clock.skipped())
+        else:  # Another bus's fake is still using the clock.
+            active[active.index(self) + 1]._skipped_before = self._skipped_before
+        active.remove(self)
+
+    @property
+    def _is_in_force(self) -> bool:
+        return [fake for fake in active if fake._application is self._application][-1:] == [self]
+
+    def _catch_up(self) -> Journal:
+        """Do what a relay would have done by now."""
+        if self._is_in_force:
+            run_blocking(self._commits.relay())
+        return self._journal
+
     def _require_active(self) -> None:
         """Or it would consume from the real broker."""
-        ours = [fake for fake in active if fake._application is self._application]
-        if ours[-1:] != [self]:
+        if not self._is_in_force:
             raise RuntimeError("This fake has been restored, or a later one has taken its place.")
 
     def _first(self, wanted: Chain | Batch, found: Iterable[tuple[str, object]]) -> str:
@@ -262,7 +281,8 @@ class Fake:
         """Those of the wanted class come first, in case the list is cut short."""
         kind = what if isinstance(what, type) else type(what)
         entries: Sequence[Entry] = sorted(
-            self._journal.entries(), key=lambda entry: not isinstance(entry.envelope.message, kind)
+            self._catch_up().entries(),
+            key=lambda entry: not isinstance(entry.envelope.message, kind),
         )
         workflows = [show(each) for each in (*self.chains.values(), *self.batches.values())]
         lines = [*workflows, *entries] if what is None else [*entries, *workflows]

@@ -16,7 +16,7 @@ from messenger.message import wire_name
 from messenger.pipeline import CallNext
 from messenger.plans import BatchPlan, ChainPlan, Plan, Send
 from messenger.sender import Sender
-from messenger.stamps import HoldStamp, ListenerStamp, ReceivedStamp
+from messenger.stamps import DelayStamp, HoldStamp, ListenerStamp, ReceivedStamp
 from messenger.steps import Batch, Chain
 from messenger.transport import Packet
 from messenger.units import format_duration
@@ -57,7 +57,8 @@ class _Sent:
     transport: str
     packet: Packet
     queues: Sequence[str]
-    at: datetime
+    delay: float
+    due: datetime
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,8 @@ class Journal:
         self._muted = muted
         self._classes: dict[str, type] = {}
         """The catalog lacks those that only another service handles."""
+        self._delays: dict[str, DelayStamp | None] = {}
+        """As they were asked for: the wait for a commit is taken off a packet's."""
         self._dispatched: list[_Sent | _Inline] = []
         self._plans: list[Plan] = []
 
@@ -83,7 +86,9 @@ class Journal:
         self._plans.clear()
 
     def note_sent(self, transport: str, packet: Packet, queues: Sequence[str]) -> None:
-        self._dispatched.append(_Sent(transport, packet, queues, datetime.now(UTC)))
+        due = datetime.now(UTC) + timedelta(seconds=packet.delay)
+        delay = asked.seconds if (asked := self._delays.get(packet.id)) else packet.delay
+        self._dispatched.append(_Sent(transport, packet, queues, delay, due))
 
     def note_launched(self, plan: Plan, status: Status) -> None:
         if status is Status.DUPLICATE:
@@ -102,7 +107,9 @@ class Journal:
             transport = received.transport if received.transport in self._transports else None
         else:
             route, hold = sender.route(envelope), envelope.last(HoldStamp)
-            is_later = route.waits_for_response or (hold and hold.holder.holds_inline)
+            is_held = hold and (hold.holder.holds_inline or route.is_deferred)
+            is_later = is_held or route.waits_for_response
+            self._delays[envelope.id] = envelope.last(DelayStamp)
             is_inline = route.runs_inline and not is_later
             is_only_inline, transport = not route.links, route.sync_transport
         if not is_inline:
@@ -124,9 +131,8 @@ class Journal:
             if isinstance(each, _Inline):
                 entries.append(Entry(envelope, dispatch, each.transport))
                 continue
-            key, delay = each.packet.routing_key, each.packet.delay
-            due = each.at + timedelta(seconds=delay)
-            entries.append(Entry(envelope, dispatch, each.transport, each.queues, key, delay, due))
+            where = (each.transport, each.queues, each.packet.routing_key, each.delay, each.due)
+            entries.append(Entry(envelope, dispatch, *where))
         return entries
 
     def chains(self) -> dict[str, Chain]:
