@@ -1,6 +1,5 @@
 """Mail, through a real worker to a local SMTP server."""
 
-import asyncio
 import email
 import email.policy
 import socket
@@ -11,70 +10,17 @@ from email.mime.text import MIMEText
 
 import pytest
 import trustme
-from aiosmtpd.controller import Controller
-from aiosmtpd.smtp import AuthResult
 from pydantic import ValidationError
 
 from messenger import Bus, ConfigurationError, Unrecoverable
 from messenger.mail import Attachment, Mailer, SendEmail
 from messenger.mail.django import from_django
+from support.postbox import Postbox
 
 pytestmark = pytest.mark.filterwarnings("ignore:Requiring AUTH", "ignore:Session.login_data")
 
 ADA, BOB, EVE = "ada@example.com", "bob@example.com", "eve@example.com"
 BINARY = bytes(range(256))
-
-
-class Postbox(Controller):
-    """Refuses a recipient, "DATA" or "QUIT" with each of its `replies` in turn, then accepts."""
-
-    def __init__(self, replies=None, **options):
-        self.replies = {key: iter(script) for key, script in (replies or {}).items()}
-        self.offered, self.accepted, self.logins = [], [], []
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        port = self._listener.getsockname()[1]
-        options |= {"authenticator": self.authenticate, "server_hostname": "postbox"}
-        super().__init__(self, "127.0.0.1", port, ready_timeout=60, **options)
-
-    def _create_server(self):  # On a socket that is already ours, so no other test can take it.
-        return self.loop.create_server(
-            self._factory_invoker, sock=self._listener, ssl=self.ssl_context
-        )
-
-    def dsn(self, query="", start="smtp://127.0.0.1"):
-        return f"{start}:{self.port}?from=shop+mail@example.com&local_domain=test&{query}"
-
-    def reply(self, key):
-        return next(self.replies.get(key, iter(())), None)
-
-    def authenticate(self, server, session, envelope, mechanism, login):
-        is_secure = server.transport.get_extra_info("ssl_object") is not None
-        self.logins.append((login.login.decode(), login.password.decode(), is_secure))
-        return AuthResult(success=login.password != b"wrong-secret", handled=False)
-
-    async def handle_RCPT(self, server, session, envelope, address, options):
-        if not (refusal := self.reply(address)):
-            envelope.rcpt_tos.append(address)
-        return refusal or "250 OK"
-
-    async def handle_DATA(self, server, session, envelope):
-        envelope.parsed = email.message_from_bytes(
-            envelope.content.replace(b"\r\n", b"\n"), policy=email.policy.default
-        )
-        self.offered.append(envelope)
-        if not (refusal := self.reply("DATA")):
-            self.accepted.append(envelope)
-        return refusal or "250 OK"
-
-    async def handle_QUIT(self, server, session, envelope):
-        if self.reply("QUIT"):
-            server.transport.abort()
-            await asyncio.sleep(0)
-        return "221 Bye"
-
-    @property
-    def reached(self):
-        return sorted(address for each in self.accepted for address in each.rcpt_tos)
 
 
 @pytest.fixture
@@ -344,6 +290,26 @@ def test_a_bad_dsn_is_refused_at_once(dsn, expected):
     with pytest.raises(ConfigurationError, match=expected) as raised:
         Mailer(dsn)
     assert "secret" not in str(raised.value)
+
+
+def test_the_mailer_setting_is_all_that_a_worker_needs(project, postbox, tls):
+    context, _ = tls
+    server = postbox(tls_context=context)
+    (project.root / ".env").write_text(f"MAILER={server.dsn('starttls=required&cacert=ca.pem')}")
+    routing = {"messenger.send_email": "async"}
+    project.configure("sqlite:///queue.db", handlers=[], routing=routing, mailer="${MAILER}")
+    project.run("dispatch", "messenger.send_email", f'{{"to": "{ADA}", "subject": "Hi"}}')
+    assert server.accepted == []
+    project.run("consume", "--stop-when-empty")
+    [got] = server.accepted
+    assert (got.rcpt_tos, got.parsed["Subject"]) == ([ADA], "Hi")
+
+
+def test_a_bad_mailer_setting_names_its_line_and_not_its_password(project):
+    project.file.write_text("name: shop\nmailer: http://me:secret@mail.test\n")
+    error = project.error("debug")
+    assert "line 2: mailer:" in error
+    assert "secret" not in error
 
 
 @pytest.fixture
