@@ -172,6 +172,17 @@ def test_an_outage_during_the_handler_repeats_no_work_and_spends_no_attempt(make
     assert (seen, attempts) == ([1], [1, 1])
 
 
+@pytest.mark.parametrize("make", [WithoutOverlapping, Idempotent, lambda _: RateLimited("once")])
+def test_two_guards_that_come_to_one_key_do_not_wait_for_each_other(make_bus, make):
+    work, seen = guarded(make("account:{key}"), make("account:a"))
+    transport = {"dsn": "in-memory://", "rate_limiter": "once"}
+    limits = {"once": {"limit": 1, "per": 3600}}
+    bus = make_bus(work, transports={"async": transport}, rate_limits=limits)
+    bus.dispatch(Plain(key="a"))
+    assert (bus.consume(limit=1, time_limit=30).handled, seen) == (1, [1])
+    assert not bus.lock("account:a").is_locked()
+
+
 class TestWithoutOverlapping:
     def test_a_message_runs_soon_after_its_lock_comes_free_and_others_pass_it(self, make_bus):
         times = []

@@ -31,7 +31,7 @@ def is_sent(bus, message=None, **options):
 
 @pytest.mark.parametrize("kind", STORES)
 def test_of_competing_producers_one_sends_and_a_crash_frees_nothing(project, dsn_of, kind):
-    bus = configure(project, dsn_of(kind))
+    bus = configure(project, dsn_of(kind), options={"lease": "1s"})
     bus.setup()
     sent = race(lambda _: [is_sent(bus, Plain(waits_for_gate=True), unique=n) for n in range(5)])
     assert [sum(each) for each in zip(*sent, strict=True)] == [1] * 5

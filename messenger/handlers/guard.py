@@ -34,7 +34,7 @@ class Run:
     endings: tuple[Ending, ...] = ()
     """Each is told, after the follow-ons, whether the handler's work now counts as done."""
     locks: tuple[Lock, ...] = ()
-    """Those that its `endings` are to release."""
+    """Those that its guards hold."""
     tickets: tuple[Any, ...] = ()
     """For the rate limits that it has passed, which must all count it from its real start."""
     least_wait = 0.0

@@ -44,11 +44,13 @@ class WithoutOverlapping(Guard):
 
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
             lock = Lock(site.storage, key_of(envelope.message), self._expire_after, renew=True)
+            if _has(run, lock):
+                return await call_next(envelope)
             with waiting_for_store(run.in_worker):
                 while not await lock.aacquire():
                     await _come_back(run, self._release_after)
             envelope = await _call_holding(lock, envelope, call_next, run)
-            await insist(run.host, lock.arelease)
+            await _release(lock, run)
             return envelope
 
         return check
@@ -76,13 +78,14 @@ class Idempotent(Guard):
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
             key = key_of(envelope.message) if key_of else envelope.id
             lock = Lock(storage, f"{site.handler} {key}", kind="idempotent")
+            if _has(run, lock):
+                return await call_next(envelope)
             with waiting_for_store(run.in_worker):
                 while not await lock.aacquire():
                     if await in_thread(storage.store.get, [lock.key]) == [_DONE]:
                         raise Discard
                     await _come_back(run, None)
             envelope = await _call_holding(lock, envelope, call_next, run)
-            run.locks += (lock,)
             run.endings += (partial(end, lock, run),)
             return envelope
 
@@ -93,14 +96,30 @@ async def _call_holding(
     lock: Lock, envelope: Envelope[Any], call_next: CallNext, run: Run
 ) -> Envelope[Any]:
     """The lock is still held only if the call succeeds."""
+    run.locks += (lock,)
     try:
         return await call_next(envelope)
     except (HandlerOverran, asyncio.CancelledError):
-        lock.let_expire()  # Its thread may run on until the process ends.
+        _forget(lock, run)  # Its thread may run on until the process ends.
         raise
     except BaseException:
-        await insist(run.host, lock.arelease)
+        await _release(lock, run)
         raise
+
+
+def _has(run: Run, lock: Lock) -> bool:
+    """Two guards may come to one key, and a run must not wait for itself."""
+    return any(held.key == lock.key for held in run.locks)
+
+
+def _forget(lock: Lock, run: Run) -> None:
+    lock.let_expire()
+    run.locks = tuple(held for held in run.locks if held is not lock)
+
+
+async def _release(lock: Lock, run: Run) -> None:
+    _forget(lock, run)
+    await insist(run.host, lock.arelease)
 
 
 async def _come_back(run: Run, after: float | None) -> None:

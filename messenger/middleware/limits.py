@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextvars import ContextVar
 from hashlib import blake2b
 from typing import Any
 
@@ -21,6 +22,8 @@ from messenger.stamps import TurnsStamp
 _NEWCOMERS_PATIENCE = 0.02
 _PATIENCE_AT_ITS_TURN = 1.5
 
+_from_transport: ContextVar[dict[str, "_Ticket"]] = ContextVar("messenger.tickets")
+
 
 class RateLimited(Guard):
     """Obey one of the `rate_limits`. With a `key`, each key has the whole allowance."""
@@ -39,8 +42,12 @@ class RateLimited(Guard):
         key_of = bind_key(self._key or "", site)
 
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
-            outer = run.tickets
-            run.tickets = (*outer, _Ticket(limit, key_of(envelope.message), envelope))
+            ticket, outer = _Ticket(limit, key_of(envelope.message), envelope), run.tickets
+            # Counted twice under one limit, a message could wait for itself for ever.
+            if run.in_worker:
+                ticket = _from_transport.get({}).pop(ticket.label, ticket)
+            if all(each.label != ticket.label for each in outer):
+                run.tickets = (*outer, ticket)
             try:
                 await _redeem(run.tickets, run.host if run.in_worker else None, _NEWCOMERS_PATIENCE)
                 return await call_next(envelope)
@@ -83,7 +90,9 @@ class _Ticket:
 async def take_turn(
     limit: RateLimit, part: str, envelope: Envelope[Any], host: Host | None, patience: float
 ) -> None:
-    await _redeem([_Ticket(limit, part, envelope)], host, patience)
+    ticket = _Ticket(limit, part, envelope)
+    await _redeem([ticket], host, patience)
+    _from_transport.set({ticket.label: ticket})
 
 
 async def _redeem(tickets: Sequence[_Ticket], host: Host | None, patience: float) -> None:
