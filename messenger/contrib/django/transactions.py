@@ -17,7 +17,7 @@ from messenger.contrib.transactions import BaseTransactional
 from messenger.envelope import Status
 from messenger.errors import ConfigurationError
 from messenger.handlers.injection import Values
-from messenger.loops import has_blocking_caller, on_caller, run_blocking
+from messenger.loops import has_blocking_caller, on_caller, run_blocking, run_without_loop
 from messenger.outbox.database import Cursor, T
 from messenger.outbox.tables import Outbox, first_sends
 from messenger.outbox.transaction import Transaction
@@ -50,7 +50,7 @@ class Transactions:
         is_queued = any(name in links for send in first_sends(plan) for name in send.transports)
         open_ones = _in_transaction()
         if outbox and is_queued and (self._alias in open_ones or not open_ones):
-            _Atomic(outbox, self._alias).run(partial(outbox.write, plan=plan))
+            run_without_loop(_Atomic(outbox, self._alias).hold(plan))
         elif open_ones:
             connections[open_ones[0]].on_commit(partial(self._place, plan))
         else:
@@ -74,11 +74,11 @@ class Transactional(BaseTransactional):
 class _Atomic(Transaction):
     def __init__(self, outbox: Outbox, alias: str) -> None:
         super().__init__(outbox)
-        self._alias = alias
+        self.owner = connections[alias]
 
     def run(self, work: Callable[[Cursor], T]) -> T:
         """An error is Django's own, and spoils the transaction as a failed `save()` would."""
-        with mark_for_rollback_on_error(self._alias), connections[self._alias].cursor() as cursor:
+        with mark_for_rollback_on_error(self.owner.alias), self.owner.cursor() as cursor:
             return work(QuestionMarkCursor(cursor))
 
 

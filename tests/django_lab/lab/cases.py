@@ -14,7 +14,7 @@ from django.test import TestCase, TransactionTestCase, override_settings
 
 from lab.handlers import AsyncInline, AsyncWrite, Cut, Inline, Later, Stumble, Write, used
 from lab.models import Note
-from messenger import Batch, Chain, InvalidMessage, Status
+from messenger import Batch, Chain, InvalidMessage, Status, TransportUnavailable
 from messenger.contrib.django import bus
 from messenger.contrib.django.models import OutboxRow
 from messenger.contrib.wsgi import DeferredMiddleware
@@ -182,6 +182,14 @@ class Connections(Case):
             summary = bus.consume(limit=2, concurrency=1, time_limit=60)
         assert (notes(), summary.handled) == (["a"], 1)
 
+    def test_the_relay_connects_again_after_losing_its_connection(self):
+        with atomic():
+            bus.dispatch(Write(text="a"))
+        connection.connection.close()
+        with self.assertRaises(TransportUnavailable):
+            bus.relay()
+        assert (bus.relay(), queued()) == (1, 1)
+
     def test_conn_max_age_says_whether_a_connection_is_kept(self):
         for max_age, count in ((0, 2), (60, 1)):
             used.clear()
@@ -244,6 +252,24 @@ class Commands(Case):
 
 
 class InsideTestCase(TestCase):
+    def test_the_fake_sees_what_commits_and_drains_it_in_the_tests_transaction(self):
+        fake = self.enterContext(bus.fake())
+        with rolled_back():
+            bus.dispatch(Write(text="x"))
+        with atomic():
+            bus.dispatch(Write(text="a"))
+            assert fake.dispatched() == []
+        assert fake.dispatched() == [Write(text="a")]
+        bus.dispatch(Stumble())
+        fake.drain()
+        assert sorted(notes()) == ["a", "by bus", "by context", "own"]
+
+    def test_a_deferred_message_runs_with_the_other_commit_hooks(self):
+        with self.captureOnCommitCallbacks(execute=True), atomic():
+            bus.dispatch(Later(text="a"))
+            assert notes() == []
+        assert notes() == ["a"]
+
     def test_its_own_transaction_holds_nothing(self):
         assert bus.dispatch(Later(text="a")).status is Status.HANDLED
         with atomic():
