@@ -110,14 +110,16 @@ def test_while_the_store_is_down_messages_wait(project, dsn_of, kind):
     with Proxy(dsn_of(kind)) as proxy:
         bus = configure(project, dsn_of("sqlite"), store=proxy.dsn)
         project.open_gate()
+        bus.dispatch(Plain(key="plain"))
+        worker = project.start_worker()
+        wait_for(project, "plain", 2)
         proxy.refuse()
         guarded = [Report(number=1), Charge(number=2), Shipment(number=3), Call(number=4)]
         ids = [bus.dispatch(message).id for message in guarded]
         bus.dispatch(Plain(key="plain"))
-        worker = project.start_worker()
         for id in ids:
             worker.wait_for_log(f"id={id} attempt=1")
-        wait_for(project, "plain", 2)
+        wait_for(project, "plain", 4)
         assert (runs_of(project, "a"), "StoreUnavailable" in worker.log()) == ([], True)
         proxy.restore()
         runs = wait_for(project, "a", 7)
