@@ -2,10 +2,13 @@
 
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 
 import pytest
 
@@ -13,6 +16,7 @@ from messenger import ConfigurationError, handler
 from messenger.operations.statistics import Statistics
 from support.jobs import Job
 from support.proxy import Proxy
+from support.rabbit import channel_to
 from support.waiting import wait_until
 
 WITHIN = 2 + 2
@@ -63,30 +67,55 @@ def test_a_paused_worker_hands_back_what_it_holds_and_nothing_is_blamed(
     assert "keep coming back" not in log
 
 
-@pytest.mark.parametrize("concurrency", [1, 4])
-def test_many_pauses_on_rabbitmq_count_as_no_crash(make_bus, amqp_url, concurrency, caplog):
+def pause_in_mid_flow(make_bus, amqp_url, concurrency):
+    """Gives the bus, resumed and with no worker, and the numbers that its handler has seen."""
     seen = []
 
     @handler
     def note(job: Job):
         seen.append(job.number)
-        time.sleep(0.002 * concurrency)
+        time.sleep(0.003 * concurrency if not is_over else 0)
 
-    bus = make_bus(note, dsn=amqp_url, store="in-memory://")
-    bus.dispatch_many(Job(number=n) for n in range(1500))
+    bus, is_over = make_bus(note, dsn=amqp_url, store="in-memory://"), False
+    bus.dispatch_many(Job(number=n) for n in range(800))
+    worker = bus.worker(concurrency=concurrency)
+    [feed] = worker.feeds
     with ThreadPoolExecutor(1) as pool:
-        for _ in range(3):
-            worker, before = bus.worker(concurrency=concurrency), len(seen)
-            running = pool.submit(worker.run)
-            wait_until(lambda before=before: len(seen) > before + 50)
+        pool.submit(worker.run)
+        try:
+            wait_until(lambda: len(seen) > 50)
             bus.pause()
-            wait_until(lambda feed=worker.feeds[0]: feed.is_paused and not feed.held, WITHIN)
+            wait_until(lambda: feed.is_paused and ready(bus) == 800 - len(seen), WITHIN)
+        finally:
             worker.stop()
-            running.result(30)
-            bus.resume()
-    bus.consume(concurrency=concurrency, stop_when_empty=True)
-    assert (seen if concurrency == 1 else sorted(seen)) == list(range(1500))
-    assert "keep coming back" not in caplog.text
+    is_over = bus.resume()
+    return bus, seen
+
+
+def test_rabbitmq_counts_no_return_against_what_a_pause_handed_back(make_bus, amqp_url, app_name):
+    _, seen = pause_in_mid_flow(make_bus, amqp_url, concurrency=4)
+    with channel_to(amqp_url) as channel:
+        left = list(islice(channel.consume(f"{app_name}.async", auto_ack=True), 800 - len(seen)))
+    assert left
+    assert not any(method.redelivered for method, _, _ in left)
+    assert sorted(seen + [json.loads(body)["number"] for _, _, body in left]) == list(range(800))
+
+
+def test_a_pause_keeps_the_order_of_one_at_a_time(make_bus, amqp_url):
+    bus, seen = pause_in_mid_flow(make_bus, amqp_url, concurrency=1)
+    assert bus.consume(concurrency=1, stop_when_empty=True).handled
+    assert seen == list(range(800))
+
+
+def test_a_pause_covers_the_suspects_too(project, sqlite_dsn):
+    bus = project.configure(sqlite_dsn)
+    bus.dispatch(Job())
+    with closing(sqlite3.connect(project.root / "queue.db")) as database, database:
+        database.execute("UPDATE messenger_queue SET queue = queue || '.suspects'")
+    bus.pause()
+    assert bus.consume(stop_when_empty=True).handled == 0
+    bus.resume()
+    assert bus.consume(stop_when_empty=True).handled == 1
 
 
 def test_other_transports_carry_on(project, sqlite_dsn):
@@ -214,6 +243,12 @@ def test_stats_max_fails_above_the_limit(project, sqlite_dsn):
     assert json.loads(over.stdout) == {"async": counts}
 
 
+def test_stats_shows_the_outbox(project, sqlite_dsn):
+    project.configure(sqlite_dsn, outbox="sqlite:///shop.db").setup()
+    rows = [line.split() for line in project.run("stats").stdout.splitlines()]
+    assert rows[1:] == [[name, "0", "0", "0", "0", "-"] for name in ("async", "outbox")]
+
+
 def test_stats_watch_follows_the_queue_and_its_workers(project, sqlite_dsn):
     bus = project.configure(sqlite_dsn)
     bus.dispatch_many([Job()] * 7)
@@ -226,7 +261,11 @@ def test_stats_watch_follows_the_queue_and_its_workers(project, sqlite_dsn):
     command = [sys.executable, "-m", "messenger", "stats", "--watch"]
     with output.open("w") as file:
         watch = subprocess.Popen(
-            command, cwd=project.root, env=project.environment, stdout=file, stderr=subprocess.STDOUT
+            command,
+            cwd=project.root,
+            env=project.environment,
+            stdout=file,
+            stderr=subprocess.STDOUT,
         )
     try:
         wait_until(lambda: shows("async", "7", "0"), describe=output.read_text)
