@@ -3,22 +3,17 @@
 It polls, as a NOTIFY would make each of the application's commits take a server-wide lock.
 """
 
-import asyncio
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from time import monotonic
 
-from messenger import plans
 from messenger.errors import OutcomeUnknown, StoreError, describe, is_passing
-from messenger.handlers.host import Host
 from messenger.link import Link
-from messenger.loops import offload_for_caller, run_blocking
-from messenger.outbox.tables import Outbox, Row, first_sends, shorten_delays
-from messenger.plans import Plan, Send
+from messenger.outbox.courier import Courier, Errors
+from messenger.outbox.tables import Outbox, Row
 from messenger.workflows.engine import Engine
 
 logger = logging.getLogger("messenger.outbox")
@@ -26,31 +21,26 @@ logger = logging.getLogger("messenger.outbox")
 # An outbox that was lately in use is polled most often.
 _SHORTEST_POLL, _LONGEST_POLL = 0.01, 0.08
 _POLL_PER_IDLE_SECOND = 0.05
+# For each transport: one is claimed while the other is sent.
+_BATCHES_IN_HAND = 2
 _PAUSE_IN_AN_OUTAGE = 1.0
 _LONGEST_BACK_OFF = 60.0
 _PRUNING_INTERVAL = 60.0
 _TIME_TO_FINISH = 1.5
 
-Errors = Sequence[BaseException | None]
 
-
-@dataclass
+@dataclass(eq=False)
 class _Flight:
     """The rows that are on their way to one transport."""
 
+    transport: str
     rows: list[Row]
     errors: Future[Errors]
     leased_at: float
 
 
-class _Impatient(Host):
-    async def wait(self, seconds: float) -> bool:
-        """A row that needs the store waits for it in the table, where it holds up no other."""
-        return False
-
-
 class Relay:
-    """A chore. Each transport has one batch in flight, so none waits for another's broker."""
+    """A chore. Each batch is sent on a thread of its own, so none waits for another's broker."""
 
     def __init__(
         self, outbox: Outbox, engine: Engine, home: tuple[Link, str] | None, lease: float
@@ -59,10 +49,9 @@ class Relay:
         self.settled_at = self.found_empty_at = 0.0
         self._sent = 0
         self._outbox = outbox
-        self._engine = engine
-        self._host = _Impatient(offload_for_caller, home)
+        self._courier = Courier(engine, home)
         self._lease = lease
-        self._flights: dict[str, _Flight] = {}
+        self._flights: list[_Flight] = []
         self._down_until: dict[str, float] = {}
         self._prune_at = 0.0
 
@@ -74,7 +63,7 @@ class Relay:
         self._tend_flights()
         started = monotonic()
         for transport in self._outbox.ready_transports():
-            if transport not in self._flights and started >= self._down_until.get(transport, 0):
+            if started >= self._down_until.get(transport, 0):
                 self._take_off(transport)
         if started >= self._prune_at and not self._outbox.prune_inbox():
             self._prune_at = started + _PRUNING_INTERVAL
@@ -83,7 +72,7 @@ class Relay:
         if not self._flights:
             self.found_empty_at = started
             return pause
-        wait([flight.errors for flight in self._flights.values()], pause, FIRST_COMPLETED)
+        wait([flight.errors for flight in self._flights], pause, FIRST_COMPLETED)
         return 0
 
     def drain(self) -> int:
@@ -96,49 +85,34 @@ class Relay:
 
     def finish(self) -> None:
         """What is still in flight after a moment is sent again once its lease has run out."""
-        wait([flight.errors for flight in self._flights.values()], _TIME_TO_FINISH)
+        wait([flight.errors for flight in self._flights], _TIME_TO_FINISH)
         try:
             self._tend_flights()
         finally:
             self._outbox.database.close()
 
     def _take_off(self, transport: str) -> None:
+        ahead = [flight for flight in self._flights if flight.transport == transport]
         leased_at = monotonic()
-        if rows := self._outbox.claim(transport, self._lease):
-            self._flights[transport] = flight = _Flight(rows, Future(), leased_at)
-            threading.Thread(
-                target=lambda: flight.errors.set_result(run_blocking(self._send_all(rows))),
-                name=f"messenger: relay to {transport}",
-                daemon=True,
-            ).start()
+        if len(ahead) < _BATCHES_IN_HAND and (rows := self._outbox.claim(transport, self._lease)):
+            self._flights.append(flight := _Flight(transport, rows, Future(), leased_at))
+            name = f"messenger: relay to {transport}"
+            threading.Thread(target=self._fly, args=(flight, ahead), name=name, daemon=True).start()
+
+    def _fly(self, flight: _Flight, ahead: list[_Flight]) -> None:
+        """In its turn. It does not overtake rows that an outage has kept back."""
+        outage = next((e for each in ahead for e in each.errors.result() if _is_outage(e)), None)
+        rows = flight.rows
+        flight.errors.set_result([outage] * len(rows) if outage else self._courier.send(rows))
 
     def _tend_flights(self) -> None:
-        for transport, flight in list(self._flights.items()):
+        for flight in list(self._flights):
             if flight.errors.done():
-                self._settle(transport, flight.rows, flight.errors.result())
-                del self._flights[transport]
+                self._settle(flight.transport, flight.rows, flight.errors.result())
+                self._flights.remove(flight)
             elif (now := monotonic()) > flight.leased_at + self._lease / 3:
                 self._outbox.renew([row.id for row in flight.rows], self._lease)
                 flight.leased_at = now
-
-    async def _send_all(self, rows: list[Row]) -> Errors:
-        outage: list[StoreError] = []
-        sends = (self._send(row, outage) for row in rows)
-        return await asyncio.gather(*sends, return_exceptions=True)
-
-    async def _send(self, row: Row, outage: list[StoreError]) -> None:
-        plan = plans.load(Plan, row.plan)
-        shorten_delays(plan, max(row.age - 0.001, 0))  # The age is in whole milliseconds.
-        if not isinstance(plan, Send) or plan.unique:
-            if outage:  # Each would wait out the store's timeout in turn.
-                raise outage[0]
-            for send in first_sends(plan):
-                self._engine.tools.outlets.links(send)  # Raising any later would cancel a batch.
-        try:
-            await self._engine.launch(plan, self._host, repeats=True)
-        except StoreError as error:
-            outage.append(error)
-            raise
 
     def _settle(self, transport: str, rows: list[Row], errors: Errors) -> None:
         sent = []
@@ -147,7 +121,7 @@ class Relay:
         for row, error in zip(rows, errors, strict=True):
             if error is None:
                 sent.append(row.id)
-            elif is_passing(error) and not isinstance(error, StoreError):
+            elif _is_outage(error):
                 unsent[_reason(error)].append(row.id)
             else:
                 pause = min(2.0 ** min(row.attempts, 20), _LONGEST_BACK_OFF)
@@ -173,6 +147,11 @@ class Relay:
                 "The outbox keeps its messages for %s. %s", transport, next(iter(unsent))
             )
         self._down_until[transport] = monotonic() + _PAUSE_IN_AN_OUTAGE
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    """Of the broker, which all of a transport's rows need."""
+    return error is not None and is_passing(error) and not isinstance(error, StoreError)
 
 
 def _reason(error: BaseException) -> str:

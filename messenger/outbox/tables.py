@@ -20,7 +20,7 @@ _ROWS_A_PRUNING = 500
 _LONGEST_ERROR = 2000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Row:
     id: int
     age: float
@@ -213,6 +213,8 @@ def _fitting(sizes: Iterable[tuple[int, int]]) -> Iterator[int]:
 
 
 def _among(ids: Sequence[int]) -> str:
+    if max(ids) - min(ids) + 1 == len(ids):  # As they usually are, and it is far quicker.
+        return f"WHERE id BETWEEN {min(ids)} AND {max(ids)}"
     return f"WHERE id IN ({','.join(map(str, ids))})"
 
 
