@@ -3,7 +3,6 @@ FROM python:3.12-slim
 
 COPY pyproject.toml README.md /src/
 COPY messenger /src/messenger
-COPY pytest_messenger /src/pytest_messenger
 COPY transports /src/transports
 RUN pip install --no-cache-dir /src \
     && useradd --create-home worker \

@@ -45,6 +45,8 @@ class State(BaseModel):
     stamps: tuple[tuple[str, dict[str, Any]], ...] = ()
     turns: dict[str, float] | None = None
     """When its turn is, by the digest of each rate limit for which it waits."""
+    awaits_store: bool = False
+    """It was released for an outage of the store, and is not to run until that is over."""
     unique: str | None = Field(default=None, max_length=64)
     """The key that it holds in the store."""
     chain: int | None = Field(default=None, ge=0)

@@ -174,6 +174,24 @@ def test_an_outage_during_the_handler_repeats_no_work_and_spends_no_attempt(make
     assert (seen, attempts) == ([1], [1, 1])
 
 
+def test_a_handler_that_met_an_outage_does_not_run_again_until_it_is_over(make_bus, dsn_of):
+    charges = []
+
+    @handler
+    def charge_and_count(message: Report):
+        charges.append(message)
+        if len(charges) == 1:
+            proxy.refuse()
+        bus.cache.increment("charges")
+
+    with Proxy(dsn_of("redis")) as proxy:
+        bus = make_bus(charge_and_count, store=proxy.dsn)
+        bus.dispatch(Report())
+        assert (bus.consume(limit=3, time_limit=30).released, len(charges)) == (3, 1)
+        proxy.restore()
+        assert (bus.consume(limit=1, time_limit=30).handled, len(charges)) == (1, 2)
+
+
 @pytest.mark.parametrize("make", [WithoutOverlapping, Idempotent, lambda _: RateLimited("once")])
 def test_two_guards_that_come_to_one_key_do_not_wait_for_each_other(make_bus, make):
     work, seen = guarded(make("account:{key}"), make("account:a"))

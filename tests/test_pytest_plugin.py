@@ -87,12 +87,12 @@ def test_is_real_again():
     assert "testing/fake.py" not in output
 
 
-def test_it_imports_nothing_until_it_is_used_and_then_says_what_it_needs(run_pytest):
+def test_it_imports_no_driver_and_says_what_it_needs(run_pytest):
     tests = """
 import sys
 
 def test_imports():
-    assert not {"messenger", "pydantic"} & sys.modules.keys()
+    assert not {"aio_pika", "redis", "sqlalchemy"} & sys.modules.keys()
 
 def test_unset(fake_bus): ...
 """

@@ -12,6 +12,7 @@ from messenger.envelope import Envelope
 from messenger.errors import (
     HandlerOverran,
     NoHandler,
+    StoreError,
     WorkerCrashed,
     describe,
 )
@@ -87,13 +88,17 @@ class Fates:
             errors = fates[kind]
             others = {handler.digest for handler in handlers if handler not in errors}
             copy = state.but(skip=state.skip if None in errors else state.skip | others)
-            copy = copy.but(due=None, crashes=0, turns=None)
+            copy = copy.but(due=None, crashes=0, turns=None, awaits_store=False)
             outcome.kind, outcome.error = kind, next(iter(errors.values()))
             if kind is Kind.RELEASED:
                 turns = dict(state.turns or {})
                 for error in errors.values():
                     turns.update(error.turns if isinstance(error, Release) else {})
-                copy = copy.but(releases=state.releases + 1, turns=turns or None)
+                copy = copy.but(
+                    releases=state.releases + 1,
+                    turns=turns or None,
+                    awaits_store=any(isinstance(e.__cause__, StoreError) for e in errors.values()),
+                )
                 self.put_back(outcome, delivery, copy, waits[kind])
             elif kind is Kind.RETRY:
                 copy = copy.but(attempt=state.attempt + 1, since=since)

@@ -18,7 +18,8 @@ from messenger.errors import (
 )
 from messenger.handlers.attempt import Attempt
 from messenger.handlers.host import Host
-from messenger.handlers.signals import Discard, Release
+from messenger.handlers.signals import Discard, Release, waiting_for_store
+from messenger.loops import in_thread
 from messenger.middleware.limits import take_turn
 from messenger.retry import Wait
 from messenger.stamps import ReceivedStamp
@@ -82,8 +83,12 @@ class Processor:
             envelope = Envelope(message, outcome.id, stamps, Status.PENDING, outcome.attempt)
             attempt = Attempt(self._host, in_worker=True, skip=state.skip)
             origin, may_run = fates.origin(delivery)[0], True
-            if ties or self.source.rate_limit or self._herald or deaths:
-                envelope, may_run = await self._admit(envelope, attempt, bus, origin, ties, deaths)
+            if state is not wire.FRESH or self.source.rate_limit or self._herald or deaths:
+                try:
+                    envelope = await self._admit(envelope, state, ties, deaths)
+                except (Discard, Release, WorkerCrashed) as error:
+                    attempt.note_from_middleware(error, bus.handlers_of(envelope, origin))
+                    may_run = False
             if may_run:
                 await bus.work(envelope, attempt, origin)
             if ties and attempt.amendments:
@@ -114,28 +119,21 @@ class Processor:
         return read_message(self._workshop.catalog, name, body)
 
     async def _admit(
-        self,
-        envelope: Envelope[Any],
-        attempt: Attempt,
-        bus: Dispatcher,
-        origin: str,
-        ties: Ties | None,
-        deaths: int,
-    ) -> tuple[Envelope[Any], bool]:
-        """What comes before the handlers. If they may not run, `attempt` says why."""
-        try:
-            if deaths == PARK_AT:
-                raise _crashed(deaths)
-            if ties:
-                envelope = envelope.with_status(Status.PENDING, await ties.admit())
-            if limit := self.source.rate_limit:
-                await take_turn(limit, "", envelope, self._host, _PATIENCE_FOR_A_LIMIT)
-        except (Discard, Release, WorkerCrashed) as error:
-            attempt.note_from_middleware(error, bus.handlers_of(envelope, origin))
-            return envelope, False
+        self, envelope: Envelope[Any], state: wire.State, ties: Ties | None, deaths: int
+    ) -> Envelope[Any]:
+        """What comes before the handlers. It raises if they may not run."""
+        if deaths == PARK_AT:
+            raise _crashed(deaths)
+        if state.awaits_store and (storage := self._workshop.engine.ledger.storage).is_set:
+            with waiting_for_store():  # Or it would repeat the work before its call to the store.
+                await in_thread(storage.store.get, ["probe"])
+        if ties:
+            envelope = envelope.with_status(Status.PENDING, await ties.admit())
+        if limit := self.source.rate_limit:
+            await take_turn(limit, "", envelope, self._host, _PATIENCE_FOR_A_LIMIT)
         if self._herald:
             await self._herald.received(envelope)
-        return envelope, True
+        return envelope
 
     def _park_unfollowed(
         self,

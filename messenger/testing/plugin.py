@@ -1,15 +1,12 @@
-"""The pytest plugin. It stands outside `messenger`, so that pytest starts without importing it."""
+"""The pytest plugin."""
 
-import sys
 from collections.abc import Iterator
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
 
 import pytest
 
-if TYPE_CHECKING:
-    from messenger import Bus
-    from messenger.testing import Fake
+from messenger.bus import Bus
+from messenger.testing.fake import Fake, active
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -17,10 +14,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def messenger_bus(pytestconfig: pytest.Config) -> "Bus":
+def messenger_bus(pytestconfig: pytest.Config) -> Bus:
     """The application's own bus, which the `messenger_bus` setting names. Or override this."""
-    from messenger import Bus
-
     path = pytestconfig.getini("messenger_bus")
     bus = resolve_name(path) if path else None
     if not isinstance(bus, Bus):
@@ -34,7 +29,7 @@ def messenger_bus(pytestconfig: pytest.Config) -> "Bus":
 
 
 @pytest.fixture
-def fake_bus(messenger_bus: "Bus") -> Iterator["Fake"]:
+def fake_bus(messenger_bus: Bus) -> Iterator[Fake]:
     """`bus.fake()` for the length of the test."""
     with messenger_bus.fake() as fake:
         yield fake
@@ -43,13 +38,8 @@ def fake_bus(messenger_bus: "Bus") -> Iterator["Fake"]:
 @pytest.fixture(autouse=True)
 def _restore_messenger_fakes() -> Iterator[None]:
     """The fakes of fixtures with a wider scope are set up before this, and so are left alone."""
-    earlier = _active_fakes()
+    earlier = list(active)
     yield
-    for fake in reversed(_active_fakes()):
+    for fake in reversed(list(active)):
         if fake not in earlier:
             fake.restore()
-
-
-def _active_fakes() -> "list[Fake]":
-    module = sys.modules.get("messenger.testing.fake")
-    return list(module.active) if module else []
