@@ -229,7 +229,8 @@ class Worker:
         runner.changed.set()
 
     def _is_all_empty(self) -> bool:
-        suppliers: list[Supplier] = [c for c in self.chores.values() if isinstance(c, Supplier)]
+        chores: list[object] = list(self.chores.values())
+        suppliers = [chore for chore in chores if isinstance(chore, Supplier)]
         return self.limits.all_empty([*self.feeds, *suppliers])
 
     def _on_blocked(self) -> None:
