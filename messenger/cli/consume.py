@@ -121,7 +121,7 @@ def consume(
     with Bus.from_yaml(config) as bus:
         sinks = [outlet.add] if outlet else []
         worker = build_worker(bus.application, transports or (), options, sinks=sinks, born=born)
-        _configure_logging(quiet, as_json or log_format is LogFormat.JSON)
+        configure_logging(quiet, as_json or log_format is LogFormat.JSON)
         if process.is_supervised or not (processes or reload):
             if outlet:
                 outlet.follow(partial(vitals_of, worker))
@@ -153,7 +153,7 @@ def _serve(host: str, port: int) -> "Monitor":
     return monitor
 
 
-def _configure_logging(quiet: bool, as_json: bool) -> None:
+def configure_logging(quiet: bool, as_json: bool) -> None:
     """Our lines, and the handlers' own unless the application has set up logging itself."""
     tag_records()
     stream = logging.StreamHandler(sys.stderr)

@@ -10,7 +10,7 @@ import typer
 
 from messenger.bus import Bus
 from messenger.cli.common import AsJson, Config, counted, print_json, print_table
-from messenger.cli.consume import _configure_logging
+from messenger.cli.consume import configure_logging
 from messenger.errors import MessengerError
 from messenger.outbox.tables import Outbox
 from messenger.worker.chores import Chores
@@ -35,7 +35,7 @@ def relay(
         if stuck:
             _list_stuck(outbox, as_json)
             return
-        _configure_logging(quiet=False, as_json=as_json)
+        configure_logging(quiet=False, as_json=as_json)
         if stop_when_empty:
             sent = bus.relay()
             print_json({"sent": sent}) if as_json else print(f"Sent {counted(sent)}.")

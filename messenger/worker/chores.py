@@ -28,6 +28,8 @@ class Supplier(Protocol):
     @property
     def held(self) -> int: ...
 
+    def __call__(self) -> float: ...
+
     def finish(self) -> None:
         """Called on its thread, as that ends."""
 
