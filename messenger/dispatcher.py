@@ -282,7 +282,7 @@ class Dispatcher:
         if route.links:
             if (status := await self._workflows.launch(send, host)) is Status.DUPLICATE:
                 return envelope.with_status(status)
-            envelope = envelope.with_status(status, tuple(link.sent_stamp for link in route.links))
+            envelope = envelope.with_status(status, route.sent_stamps)
             return await self._handle_here(envelope.without(UniqueStamp), route)
         if route.waits_for_response:
             return await self._handle_here(envelope, route)

@@ -49,13 +49,25 @@ class Status(StrEnum):
     """It goes once its transaction has committed."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, init=False)
 class Envelope(Generic[M_co]):
     message: M_co
     id: str
-    stamps: tuple[Stamp, ...] = ()
-    status: Status = Status.PENDING
-    attempt: int = 1
+    stamps: tuple[Stamp, ...]
+    status: Status
+    attempt: int
+
+    def __init__(
+        self,
+        message: M_co,
+        id: str,
+        stamps: tuple[Stamp, ...] = (),
+        status: Status = Status.PENDING,
+        attempt: int = 1,
+    ) -> None:
+        fields = self.__dict__  # Twice as quick as a frozen dataclass's own way in.
+        fields["message"], fields["id"], fields["stamps"] = message, id, stamps
+        fields["status"], fields["attempt"] = status, attempt
 
     @property
     def received(self) -> bool:

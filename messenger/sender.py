@@ -33,19 +33,19 @@ AnyEnvelope = Envelope[Any]
 _GROWTH = 2 * wire.MAX_BYTES
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Route:
     links: tuple[Link, ...] = ()
     sync_transport: str | None = None
     is_deferred: bool = False
 
+    def __post_init__(self) -> None:
+        self.runs_inline = not self.links or self.sync_transport is not None
+        self.sent_stamps = tuple(link.sent_stamp for link in self.links)
+
     @property
     def waits_for_response(self) -> bool:
         return self.is_deferred and AfterResponse.is_collecting()
-
-    @property
-    def runs_inline(self) -> bool:
-        return not self.links or self.sync_transport is not None
 
 
 class Sender:
@@ -171,12 +171,17 @@ class Sender:
 async def _confirmed(
     envelope: AnyEnvelope, route: Route, pending: list[asyncio.Future[SendResult]]
 ) -> AnyEnvelope:
-    return _sent(envelope, route, [await future for future in pending])
+    results = []
+    for future in pending:  # A comprehension that awaits is a coroutine of its own.
+        results.append(await future)
+    return _sent(envelope, route, results)
 
 
 def _sent(envelope: AnyEnvelope, route: Route, results: list[SendResult]) -> AnyEnvelope:
-    raise_unsent(envelope.id, route.links, results)
-    return envelope.with_status(Status.SENT, tuple([link.sent_stamp for link in route.links]))
+    if any(results):
+        raise_unsent(envelope.id, route.links, results)
+    stamps = envelope.stamps + route.sent_stamps
+    return Envelope(envelope.message, envelope.id, stamps, Status.SENT, envelope.attempt)
 
 
 def new_packet(id: str, body: bytes, headers: Headers) -> Packet:

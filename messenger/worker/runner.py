@@ -156,11 +156,12 @@ class Runner:
         task = self._loop.create_task(work, context=(context := self._context.copy()))
         context.run(message_tasks.set, (task,))
         self.tasks[task] = (lane, delivery)
-        task.add_done_callback(self._on_task_done, context=self._context)
+        task.add_done_callback(self._on_task_done, context=context)
         return task
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         del self.tasks[task]
+        message_tasks.set(())  # Or the task and its context would keep each other alive.
         if not task.cancelled() and (error := task.exception()):
             self._fail(error)
         if self.holds or self.slots.is_closed:
