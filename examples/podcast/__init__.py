@@ -1,0 +1,1 @@
+"""A chain: four steps that publish a podcast episode."""
