@@ -236,7 +236,8 @@ class Sieve:
     ids: Sequence[str] = ()
     """If there are any, its id is one of them."""
     words: Sequence[str] = ()
-    """Each is in its id, headers or body, in any case. They hold only a-z, 0-9 and `_.@-`."""
+    """Each, in any case, is anywhere in its id or headers, or in its body with no letter or digit
+    on either side but an escape's. They hold a-z and 0-9 and, between those, `_.@-`."""
     newest_first: bool = False
     after: Position | None = None
     """Begin past this."""

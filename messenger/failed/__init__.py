@@ -10,8 +10,16 @@ from typing import Unpack
 from messenger import headers as wire
 from messenger.errors import RoutingError, suggest
 from messenger.failed.message import FailedMessage, Place
-from messenger.failed.paging import Bookmark, FailedPage, fill_page, key_of, read_bookmark, when
-from messenger.failed.reader import Found, Reader
+from messenger.failed.paging import (
+    ENDED,
+    Bookmark,
+    FailedPage,
+    fill_page,
+    key_of,
+    read_bookmark,
+    when,
+)
+from messenger.failed.reader import Found, Reader, open_reader
 from messenger.failed.selection import Matcher, Selection, View
 from messenger.link import Link
 from messenger.loops import acall_io, call_io
@@ -55,10 +63,10 @@ class FailedMessages:
         view: View | None = None,
         **selection: Unpack[Selection],
     ) -> FailedPage:
-        """Up to `limit` that match, newest first. A place that is not searchable gives its oldest.
+        """Up to `limit` that match, newest first where the place is searchable.
 
         after: the `next` of the page before.
-        patience: the seconds after which to give what has been found, and a `next`.
+        patience: the seconds after which searchable places give what they have, and a `next`.
         view: changes each message before it is searched and given, as to hide its secrets.
         """
         return call_io(self._page(Matcher(ids, selection, view), limit, after, patience))
@@ -179,11 +187,10 @@ class FailedMessages:
         async with AsyncExitStack() as stack:
             # All are opened first, so that what fails again during a replay is not met twice.
             for place in self.places(matcher.selection.get("transport")):
-                after = marks.get(key_of(place)) if marks else None
-                has_ended = marks and key_of(place) in marks and after is None
-                if (chosen is None or place in chosen) and not has_ended:
+                after = (marks or {}).get(key_of(place), "")
+                if (chosen is None or place in chosen) and after != ENDED:
                     transport = self._links[place.transport].transport
-                    reader = await Reader.open(transport, place, matcher, marks is not None, after)
+                    reader = await open_reader(transport, place, matcher, marks is not None, after)
                     stack.push_async_callback(reader.cursor.close)
                     readers.append(reader)
             yield readers

@@ -19,7 +19,7 @@ class Place:
     owner: str
     """The work queue that it belongs to, or is."""
     is_searchable: bool
-    """Or else it can only be read from its oldest message on, which hides those from others."""
+    """Or else it can only be read from the front, which hides those from others."""
 
 
 @dataclass(frozen=True)

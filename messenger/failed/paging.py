@@ -9,15 +9,14 @@ from itertools import islice
 from time import monotonic
 from zlib import crc32
 
-from messenger.errors import MessengerError
 from messenger.failed.message import FailedMessage, Place
-from messenger.failed.reader import Found, Reader
-from messenger.transport import Position
+from messenger.failed.reader import Found, Reader, no_such_page
 
-Bookmark = dict[str, Position | None]
-"""How far each place has been shown. None is to its end."""
+Bookmark = dict[str, str]
+"""A reader's mark for each place, by the place's key."""
 
-_MARK = re.compile(r"([0-9a-f]{8})(?:-([0-9]{1,18})-([0-9]{1,18}))?")
+ENDED = "_"
+_MARK = re.compile(r"([0-9a-f]{8})([\w-]*)", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ def read_bookmark(text: str | None) -> Bookmark:
     marks: Bookmark = {}
     for part in text.split(".") if text else ():
         if not (mark := _MARK.fullmatch(part)):
-            raise MessengerError("That is not where a page ended. Start from the first page.")
-        marks[mark[1]] = (int(mark[2]), int(mark[3])) if mark[2] else None
+            raise no_such_page()
+        marks[mark[1]] = mark[2]
     return marks
 
 
@@ -52,17 +51,16 @@ async def fill_page(
     while reading := [each for each in reading if len(found[each]) <= limit and not each.is_done]:
         for reader in reading:
             found[reader] += await reader.read()
-        # Skipping to a position in an unsearchable place is no progress, so it is never cut short.
-        if monotonic() > deadline:
-            reading = [r for r in reading if r.cursor.reached() == marks.get(key_of(r.place))]
+        if monotonic() > deadline:  # The others would only begin again from the front.
+            reading = [reader for reader in reading if not reader.place.is_searchable]
     queues = ([(reader, each) for each in found[reader]] for reader in readers)
-    shown = list(islice(merge(*queues, key=lambda it: when(it[1].message), reverse=True), limit))
-    last, marks = dict(shown), dict(marks)
+    page = list(islice(merge(*queues, key=lambda it: when(it[1].message), reverse=True), limit))
+    new = {}
     for reader in readers:
-        if not found[reader] or last.get(reader) is found[reader][-1]:
-            marks[key_of(reader.place)] = None if reader.is_done else reader.cursor.reached()
-        elif reader in last:
-            marks[key_of(reader.place)] = last[reader].position
-    is_over = all(marks.get(key_of(reader.place), ()) is None for reader in readers)
-    bookmark = ".".join("-".join((key, *map(str, at or ()))) for key, at in marks.items())
-    return FailedPage([each.message for _, each in shown], None if is_over else bookmark)
+        shown = [each for source, each in page if source is reader]
+        is_all = len(shown) == len(found[reader])
+        has_ended = is_all and reader.is_done
+        new[key_of(reader.place)] = ENDED if has_ended else reader.mark_after(shown, is_all)
+    is_over = set(new.values()) <= {ENDED}
+    bookmark = ".".join(key + mark for key, mark in (marks | new).items())
+    return FailedPage([each.message for _, each in page], None if is_over else bookmark)

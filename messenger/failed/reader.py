@@ -1,56 +1,43 @@
 """One pass over one place, whether its server can search or not."""
 
+import re
+from abc import ABC, abstractmethod
+from base64 import urlsafe_b64encode
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from hashlib import blake2b
+from typing import NamedTuple
 
-from messenger.errors import TransportError
+from messenger.errors import MessengerError, TransportError
 from messenger.failed.message import FailedMessage, Place, read_parked
 from messenger.failed.selection import Matcher
-from messenger.transport import (
-    CanBrowse,
-    CanSift,
-    Cursor,
-    Delivery,
-    Position,
-    SiftingCursor,
-    Transport,
-)
+from messenger.transport import CanBrowse, CanSift, Cursor, Delivery, SiftingCursor, Transport
 
 _FIRST_READ = 16
 _LARGEST_READ = 1000
+# A view takes its time, and the loop does nothing else meanwhile.
+_LARGEST_VIEWED_READ = 64
 _BYTES_A_READ = 16 * 1024 * 1024
+_POSITION = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
 
 
 class Found(NamedTuple):
     message: FailedMessage
     delivery: Delivery
-    position: Position
+    mark: str
 
 
-class Reader:
-    def __init__(self, place: Place, cursor: SiftingCursor, matcher: Matcher) -> None:
+class Reader(ABC):
+    """A mark is the text from which a later reader of the place goes on. The start is ""."""
+
+    def __init__(self, place: Place, cursor: Cursor, matcher: Matcher, after: str) -> None:
         self.place = place
         self.cursor = cursor
         self._matcher = matcher
+        self._after = after
         self._size = _FIRST_READ
+        self._most = _LARGEST_VIEWED_READ if matcher.view else _LARGEST_READ
         self._has_ended = False
-
-    @classmethod
-    async def open(
-        cls,
-        transport: Transport,
-        place: Place,
-        matcher: Matcher,
-        newest_first: bool,
-        after: Position | None,
-    ) -> Self:
-        if isinstance(transport, CanSift):
-            cursor = await transport.sift(place.queue, matcher.sieve(place, newest_first, after))
-        elif isinstance(transport, CanBrowse):
-            cursor = _InOrder(await transport.browse(place.queue), after)
-        else:
-            raise TransportError(f"The transport {place.transport!r} cannot list messages.")
-        return cls(place, cursor, matcher)
 
     @property
     def is_done(self) -> bool:
@@ -58,41 +45,73 @@ class Reader:
 
     async def read(self) -> list[Found]:
         """The matches among the next few messages."""
-        batch = await self.cursor.read(self._size)
-        self._has_ended = self.cursor.reached() is None
-        if batch:
+        if batch := await self.cursor.read(self._size):
             largest = max(len(delivery.body) for delivery in batch)
-            self._size = max(1, min(self._size * 4, _LARGEST_READ, _BYTES_A_READ // (largest + 1)))
+            self._size = max(1, min(self._size * 4, self._most, _BYTES_A_READ // (largest + 1)))
         return [
-            Found(message, delivery, self.cursor.position_of(delivery))
-            for delivery in batch
-            if (message := self._matcher.take(read_parked(delivery, self.place), self.place))
+            Found(taken, delivery, mark)
+            for message, delivery, mark in self._marked(batch)
+            if (taken := self._matcher.take(message, self.place))
+        ]
+
+    @abstractmethod
+    def mark_after(self, shown: Sequence[Found], is_all_found: bool) -> str: ...
+
+    @abstractmethod
+    def _marked(self, batch: list[Delivery]) -> list[Found]:
+        """It also notes whether that read was the last."""
+
+
+class _Sifting(Reader):
+    cursor: SiftingCursor
+
+    def mark_after(self, shown: Sequence[Found], is_all_found: bool) -> str:
+        if is_all_found and (reached := self.cursor.reached()):
+            return "{}-{}".format(*reached)
+        return shown[-1].mark if shown else self._after
+
+    def _marked(self, batch: list[Delivery]) -> list[Found]:
+        self._has_ended = self.cursor.reached() is None
+        position_of = self.cursor.position_of
+        return [
+            Found(read_parked(d, self.place), d, "{}-{}".format(*position_of(d))) for d in batch
         ]
 
 
-class _InOrder:
-    """A position here is how many messages are in front."""
+class _InOrder(Reader):
+    """Looking can change a quorum queue's order, so a mark lists all that have been shown."""
 
-    def __init__(self, cursor: Cursor, after: Position | None) -> None:
-        self._cursor = cursor
-        self._skip = after[1] if after else 0
-        self._read = 0
-        self._latest: dict[Delivery, int] = {}
+    def __init__(self, place: Place, cursor: Cursor, matcher: Matcher, after: str) -> None:
+        super().__init__(place, cursor, matcher, after)
+        self._to_skip = Counter(re.findall(".{6}", after))
 
-    async def read(self, limit: int) -> list[Delivery]:
-        batch = await self._cursor.read(limit)
-        self._latest = {delivery: self._read + n for n, delivery in enumerate(batch, 1)}
-        self._read += len(batch)
-        return [delivery for delivery, number in self._latest.items() if number > self._skip]
+    def mark_after(self, shown: Sequence[Found], is_all_found: bool) -> str:
+        return self._after + "".join(found.mark for found in shown)
 
-    def reached(self) -> Position | None:
-        return (0, max(self._read, self._skip)) if self._latest else None
+    def _marked(self, batch: list[Delivery]) -> list[Found]:
+        self._has_ended, unseen = not batch, []
+        for delivery in batch:
+            message = read_parked(delivery, self.place)
+            mark = urlsafe_b64encode(blake2b(message.ref.encode()).digest())[:6].decode()
+            if self._to_skip[mark]:
+                self._to_skip[mark] -= 1
+            else:
+                unseen.append(Found(message, delivery, mark))
+        return unseen
 
-    def position_of(self, delivery: Delivery) -> Position:
-        return 0, self._latest[delivery]
 
-    async def remove(self, deliveries: Sequence[Delivery]) -> None:
-        await self._cursor.remove(deliveries)
+def no_such_page() -> MessengerError:
+    return MessengerError("That is not where a page ended. Start from the first page.")
 
-    async def close(self) -> None:
-        await self._cursor.close()
+
+async def open_reader(
+    transport: Transport, place: Place, matcher: Matcher, newest_first: bool, after: str
+) -> Reader:
+    if isinstance(transport, CanSift):
+        if not (at := _POSITION.fullmatch(after)) and after:
+            raise no_such_page()
+        sieve = matcher.sieve(place, newest_first, (int(at[1]), int(at[2])) if at else None)
+        return _Sifting(place, await transport.sift(place.queue, sieve), matcher, after)
+    if isinstance(transport, CanBrowse):
+        return _InOrder(place, await transport.browse(place.queue), matcher, after)
+    raise TransportError(f"The transport {place.transport!r} cannot list messages.")

@@ -14,7 +14,7 @@ from messenger.transport import Position, Sieve
 View = Callable[[FailedMessage], FailedMessage]
 
 # What no program's JSON escapes, so that a server finds it in the stored bytes.
-_PLAIN = re.compile(r"[a-z0-9_.@-]+")
+_PLAIN = re.compile(r"[a-z0-9]+(?:[_.@-]+[a-z0-9]+)*")
 _MOST_WORDS = 4
 _MOST_IDS = 1000
 
@@ -27,7 +27,8 @@ class Selection(TypedDict, total=False):
     """Where they failed, or the failure transport that holds them."""
     batch: str | None
     search: str | None
-    """Words that are all in the id, type, handlers, error, traceback or body, in any case."""
+    """Words, in any case. Each is part of the id, type, handlers, error or traceback, or else
+    whole in the body."""
     refs: Collection[str] | None
     """Each message's `ref`. Reading ends as soon as they are all found."""
     places: Collection[Place] | None
@@ -40,8 +41,8 @@ class Matcher:
             raise TypeError(f"there is no filter {min(unknown)!r}; ids are given by position")
         self._ids = set(ids)
         self.selection = selection
-        self._view = view
-        self._terms = (selection.get("search") or "").lower().split()
+        self.view = view
+        self._terms = {t: _whole(t) for t in (selection.get("search") or "").lower().split()}
         refs = selection.get("refs")
         self._refs = None if refs is None else set(refs)
         self._unfound = set(refs or ())
@@ -75,7 +76,7 @@ class Matcher:
         """The message in its view, if it is wanted. What the view hides is not searched."""
         if not (self._fits(message, place) and self._mentions(message)):
             return None
-        if self._view and not self._mentions(message := self._view(message)):
+        if self.view and not self._mentions(message := self.view(message)):
             return None
         if self._unfound:
             self._unfound.discard(message.ref)
@@ -97,8 +98,17 @@ class Matcher:
         if not self._terms:
             return True
         parts = (message.id, message.type or "", message.error, message.traceback)
-        text = "\n".join((*parts, *message.handlers, _unescaped(message.body))).lower()
-        return all(term in text for term in self._terms)
+        text = "\n".join((*parts, *message.handlers)).lower()
+        rest = [whole for term, whole in self._terms.items() if term not in text]
+        body = _unescaped(message.body).lower() if rest else ""
+        return all(whole.search(body) for whole in rest)
+
+
+def _whole(term: str) -> re.Pattern[str]:
+    """If parts of words matched, a search's duration would give a secret away letter by letter."""
+    text = re.escape(term)
+    start = rf"(?:(?<![a-z0-9]{text})|(?<=\\[nrt]{text}))" if _PLAIN.match(term) else ""
+    return re.compile(text + start + ("(?![a-z0-9])" if _PLAIN.match(term[-1]) else ""))
 
 
 def _unescaped(body: bytes) -> str:

@@ -60,6 +60,12 @@ _SIFT = """
 local command, from, to, limit = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
 local words, ids = cjson.decode(ARGV[5]), cjson.decode(ARGV[6])
 local find, lower = string.find, string.lower
+local function holds(text, word, is_body)
+    if not find(text, word, 1, true) then return false end
+    if not is_body then return true end
+    local ending = string.gsub(word, '%p', '%%%0') .. '%f[%W]'
+    return find(text, '%f[%w]' .. ending) or find(text, '\\\\%w%w?%w?%w?%w?' .. ending)
+end
 local function passes(fields)
     if fields[1] ~= 'id' or fields[2] == '' then return true end
     if next(ids) and not ids[fields[2]] then return false end
@@ -68,7 +74,7 @@ local function passes(fields)
         local is_found = false
         for i = 2, #fields, 2 do
             texts[i] = texts[i] or lower(fields[i])
-            if find(texts[i], word, 1, true) then is_found = true break end
+            if holds(texts[i], word, fields[i - 1] == 'body') then is_found = true break end
         end
         if not is_found then return false end
     end

@@ -31,8 +31,10 @@ class Dialect:
     before_create: str | None = None
     in_order: str = ""
     """Follows `{table}` in a SELECT, where the planner has to be told to use the index."""
-    texts: Sequence[str] = ("message_id", "CAST(body AS TEXT)", "headers")
-    """A queue's row as texts in which LIKE finds a lower-case ASCII word in any case."""
+    lowered: str = "{}"
+    """A text column, as that in which LIKE finds a lower-case ASCII word in any case."""
+    body_holds: str = "(CAST(body AS TEXT) LIKE ? OR instr(body, x'00')) AND body REGEXP ?"
+    """The same for the body: first that quick LIKE, and then a regular expression."""
 
 
 class Database(Protocol):

@@ -86,10 +86,10 @@ class MysqlDatabase(ServerDatabase):
         # Any other plan sorts, and to sort it locks every waiting row.
         in_order="FORCE INDEX ({table}_order)",
         # As one byte a character, which is quick, ignores case and takes any body.
-        texts=[
-            f"CONVERT(CAST({text} AS BINARY) USING latin1)"
-            for text in ("message_id", "body", "headers")
-        ],
+        lowered="CONVERT(CAST({} AS BINARY) USING latin1)",
+        # MySQL limits a match's steps, and fails the statement beyond them.
+        body_holds="CONVERT(body USING latin1) LIKE ? "
+        "AND (LENGTH(body) > 50000 OR CONVERT(body USING latin1) REGEXP ?)",
     )
 
     def __init__(

@@ -31,6 +31,7 @@ from messenger_transports.sql.transport import SqlOptions, SqlTransport
 from messenger_transports.sql.watchdog import watchdog
 
 _OLDEST_VERSION = 10
+_LOWERED_BODY = """lower(encode(body, 'escape') COLLATE "C")"""
 _POOLED_BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{LONGEST_CALL}s'"
 )
@@ -167,10 +168,8 @@ class PostgresDatabase(ServerDatabase):
         ),
         unless_present="ON CONFLICT DO NOTHING",
         # ILIKE, or any other collation, is several times as slow.
-        texts=[
-            f'lower({text} COLLATE "C")'
-            for text in ("message_id", "encode(body, 'escape')", "headers")
-        ],
+        lowered='lower({} COLLATE "C")',
+        body_holds=f"{_LOWERED_BODY} LIKE ? AND {_LOWERED_BODY} ~ ?",
     )
 
     def __init__(self, config: TransportConfig, options: PostgresOptions) -> None:

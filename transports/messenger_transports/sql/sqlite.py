@@ -1,6 +1,7 @@
 """`sqlite:///`: a durable queue in one file, shared by any number of processes on one machine."""
 
 import os
+import re
 import sqlite3
 import sys
 import threading
@@ -132,6 +133,7 @@ class SqliteDatabase:
             file, timeout=timeout, isolation_level=None, check_same_thread=False
         )
         connection.text_factory = lambda text: text.decode(errors="backslashreplace")
+        connection.create_function("regexp", 2, _regexp, deterministic=True)
         journal = "WAL" if file == self._file else "OFF"
         # Switching to WAL reports "busy" without waiting, when two processes start together.
         for attempt in Retrying(
@@ -158,6 +160,10 @@ class SqliteDatabase:
         if "no such table" in str(error):
             return MissingTable(f"{self._file} has {error}. Run `messenger setup` to create it.")
         return TransportError(f"Cannot use the SQLite file {self._file}: {error}.")
+
+
+def _regexp(pattern: str, body: object) -> bool:
+    return not isinstance(body, bytes) or bool(re.search(pattern.encode(), body.lower()))
 
 
 def _is_busy(error: BaseException) -> bool:

@@ -22,6 +22,7 @@ Row = tuple[str, str, str, bytes, int]
 _BYTES_A_STATEMENT = 1024 * 1024
 # Rows that one statement searches, so that sends get their turn on the connection.
 _WINDOW = 4000
+_WHOLE_WORD = r"(^|[^a-z0-9]|\\[a-z0-9]{1,5})%s([^a-z0-9]|$)"
 
 
 class QueueTable:
@@ -167,9 +168,11 @@ class QueueTable:
     def _passes(self, sieve: Sieve) -> tuple[str, list[str]]:
         tests = [f"message_id IN ({', '.join('?' * len(sieve.ids))})"] if sieve.ids else []
         needles = list(sieve.ids)
+        id, headers = map(self._dialect.lowered.format, ("message_id", "headers"))
         for word in sieve.words:
-            tests.append(f"({' OR '.join(f'{text} LIKE ?' for text in self._dialect.texts)})")
-            needles += [f"%{word}%"] * len(self._dialect.texts)
+            tests.append(f"({id} LIKE ? OR {self._dialect.body_holds} OR {headers} LIKE ?)")
+            part, whole = f"%{word}%", _WHOLE_WORD % word.replace(".", "[.]")
+            needles += (part, part, whole, part)
         return f"(COALESCE(message_id, '') = '' OR {' AND '.join(tests) or '1 = 1'})", needles
 
     def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
