@@ -10,6 +10,7 @@ from messenger.cli import (
     batch,
     consume,
     control,
+    dashboard,
     debug,
     dispatch,
     failed,
@@ -40,6 +41,7 @@ app.command()(stats.stats)
 app.command()(control.pause)
 app.command()(control.resume)
 app.command()(control.stop_workers)
+app.command()(dashboard.dashboard)
 app.command()(admin.setup)
 app.command()(admin.purge)
 app.command()(debug.debug)
