@@ -20,5 +20,7 @@ jobs:
       - name: Install the servers that tests start for themselves
         run: |
           sudo apt-get update
-          sudo apt-get install -y rabbitmq-server redis-server pgbouncer beanstalkd
+          sudo apt-get install -y rabbitmq-server redis-server pgbouncer beanstalkd \
+            php-{cli,xml,amqp,redis} php-symfony-{messenger,amqp-messenger,redis-messenger} \
+            php-symfony-{serializer,property-access,event-dispatcher}
       - run: make test-containers
