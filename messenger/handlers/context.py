@@ -72,10 +72,9 @@ class Context:
 
         There is nothing to await. The id derives from the parent's, so it survives a redelivery.
         """
-        if self._follow_ons is None:
-            raise MessengerError("This handler has ended. Use bus.dispatch, not its context.")
+        follow_ons = self._open()
         if options.get("id") is None:
-            place = (self.id, self._handler, len(self._follow_ons), wire_name(type(message)))
+            place = (self.id, self._handler, len(follow_ons), wire_name(type(message)))
             options["id"] = blake2b(repr(place).encode(), digest_size=16).hexdigest()
         if isinstance(message, Batch | Addition) and isinstance(message.members, Iterator):
             message = replace(message, members=list(message.members))  # While its file is open.
@@ -83,12 +82,23 @@ class Context:
         if self.envelope.stamps and (hold := self.envelope.last(HoldStamp)):
             envelope = replace(envelope, stamps=(hold, *envelope.stamps))
         if envelope.status is Status.PENDING:
-            self._follow_ons.append(envelope)
+            follow_ons.append(envelope)
         return envelope
+
+    def take(self) -> list[Envelope[Any]]:
+        """What it has dispatched, for a transaction to send. Raises if it has timed out."""
+        taken = (follow_ons := self._open()).copy()
+        follow_ons.clear()
+        return taken
 
     def close(self) -> list[Envelope[Any]]:
         """Called as the handler ends; gives what it dispatched."""
         follow_ons, self._follow_ons = self._follow_ons or [], None
+        return follow_ons
+
+    def _open(self) -> list[Envelope[Any]]:
+        if (follow_ons := self._follow_ons) is None:
+            raise MessengerError("This handler has ended. Use bus.dispatch, not its context.")
         return follow_ons
 
 

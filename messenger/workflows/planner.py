@@ -128,6 +128,8 @@ class Planner:
         self, item: object, place: object, stamps: Stamps, is_followed: bool = False
     ) -> Plan | None:
         """None if it has `when=False`, or a middleware dropped it."""
+        if isinstance(item, Plan):  # An inbox has kept it.
+            return item
         options: Any = {}
         if type(item) is Step:
             options, item = dict(item.options), item.message
