@@ -7,6 +7,7 @@ from typing import Any
 from messenger.errors import HandlerTimeout
 from messenger.link import Link
 from messenger.loops import Offload
+from messenger.plans import Send
 from messenger.threads import Answer, unwrap
 from messenger.units import format_duration
 
@@ -48,6 +49,10 @@ class Host:
         """Pass a short time without keeping other messages waiting. False if it was cut short."""
         await asyncio.sleep(seconds)
         return True
+
+    async def keep(self, member: Send) -> bool:
+        """Take over a member of a batch that its broker has refused, to send it later."""
+        return False
 
 
 def timed_out(

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 from messenger import headers as wire
 from messenger.envelope import Status
-from messenger.errors import MessengerError, StoreError, is_passing
+from messenger.errors import MessageRejected, MessengerError, StoreError, is_passing
 from messenger.handlers.handler import Handler
 from messenger.handlers.host import Host
 from messenger.handlers.lifecycle import Lifecycle
@@ -207,7 +207,13 @@ class Launcher:
         pending = [link.submit(packet) for link in links]
 
         async def confirmed() -> None:
-            raise_unsent(send.id, links, [await future for future in pending])
+            try:
+                raise_unsent(send.id, links, [await future for future in pending])
+            except MessageRejected:
+                packed = replace(send, body=packet.body, headers=packet.headers, unique=None)
+                if sequel.member is None or not await self.host.keep(packed):
+                    raise
+                return
             self.status = Status.SENT
             if self._tools.lifecycle.watches_sends:
                 name = send.headers[wire.TYPE]
