@@ -1,7 +1,9 @@
 """`dispatch_many`: a stream of messages sent a chunk at a time, in flat memory."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, Unpack
@@ -15,6 +17,7 @@ from messenger.errors import (
     is_passing,
 )
 from messenger.loops import run_blocking
+from messenger.plans import Plan
 from messenger.stamps import HoldStamp
 
 _FIRST_CHUNK = 16
@@ -58,6 +61,31 @@ class DispatchManyError(MessengerError):
         self.__cause__ = refused[0].error
 
 
+class BulkHolder(ABC):
+    """A holder, made for one dispatch, to which many plans at once cost little more than one."""
+
+    _gathered: list[Plan] | None = None
+
+    @abstractmethod
+    async def hold_all(self, plans: list[Plan]) -> None: ...
+
+    async def hold(self, plan: Plan) -> None:
+        if self._gathered is None:
+            await self.hold_all([plan])
+        else:
+            self._gathered.append(plan)
+
+    @asynccontextmanager
+    async def gathering(self) -> AsyncIterator[None]:
+        self._gathered = gathered = list[Plan]()
+        try:
+            yield
+        finally:
+            self._gathered = None
+        if gathered:
+            await self.hold_all(gathered)
+
+
 class Bulk:
     """One call of `dispatch_many`."""
 
@@ -67,6 +95,8 @@ class Bulk:
         for key in ("stamps", "transport"):  # Each message needs them, so no one-shot iterators.
             if isinstance(value := options.get(key), Iterator):
                 options[key] = tuple(value)
+        stamps = as_stamps(options.get("stamps", ()))
+        self._holder = next((s.holder for s in stamps if isinstance(s, HoldStamp)), None)
         self._chunk: dict[int, Envelope[Any]] = {}
         self._chunk_size = _FIRST_CHUNK
         self._chunk_ends = monotonic() + _CHUNK_SECONDS
@@ -106,8 +136,7 @@ class Bulk:
 
     async def _flush_while_idle(self) -> None:
         # A session takes one task at a time, and the input may be reading from it.
-        is_held = any(isinstance(s, HoldStamp) for s in as_stamps(self._options.get("stamps", ())))
-        while not is_held:
+        while self._holder is None:
             await asyncio.sleep(_CHUNK_SECONDS)
             if self._chunk and monotonic() > self._chunk_ends:
                 await asyncio.shield(self._flush_in_turn())
@@ -130,7 +159,9 @@ class Bulk:
         chunk, self._chunk = self._chunk, {}
         bytes_before = self._dispatcher.sender.bytes_encoded
         self._unanswered += len(chunk)
-        results = await self._dispatcher.dispatch_all(list(chunk.values()))
+        holder = self._holder
+        async with holder.gathering() if isinstance(holder, BulkHolder) else nullcontext():
+            results = await self._dispatcher.dispatch_all(list(chunk.values()))
         self._unanswered -= len(chunk)
         for (index, envelope), result in zip(chunk.items(), results, strict=True):
             if isinstance(result, Exception):
