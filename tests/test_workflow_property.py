@@ -1,5 +1,6 @@
 """Random nestings of chains and batches, with failures, replays and duplicate deliveries."""
 
+import json
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -85,7 +86,9 @@ class World:
 
 def check(root, world, bus, is_delivered_once):
     batches = {batch.name: batch for batch in bus.batches.newest(1000)}
-    ran = Counter(world.ended)
+    # An addition that is refused fails a handler that has run to its end.
+    refused = {json.loads(m.body)["name"] for m in bus.failed.show() if "has finished" in m.error}
+    ran = Counter(name for name in world.ended if not (is_delivered_once and name in refused))
     assert world.unfinished == []
     assert {len(ids) for ids in world.ids.values()} <= {1}
     if is_delivered_once:
