@@ -66,6 +66,7 @@ def test_pages_go_newest_first_across_places_and_miss_nothing(make_bus, searchab
 def test_search_takes_any_text_as_text(make_bus, searchable_dsn):
     bus = make_bus(dsn=searchable_dsn)
     body = {"to": "Zoë.Müller@example.com", "note": 'one\nParcel 50% "off" a/b', "order": 1234}
+    body["quote"] = "«Quoted»"
     park(
         bus,
         [
@@ -80,6 +81,7 @@ def test_search_takes_any_text_as_text(make_bus, searchable_dsn):
         "REFUSED it's 100%": ["id-1"],
         "zoë.müller@example.com": ids([1, 2]),
         "parcel 50% a/b": ids([1, 2]),
+        "quoted": ids([1, 2]),
         "1234": ids([1, 2]),
         "shop\\mail": ["id-2"],
         "bytes": ["Odd id é"],
@@ -145,8 +147,9 @@ def test_rabbitmq_pages_show_each_message_once_though_looking_reorders_them(make
     assert bus.stats()["async"].failed == 130
 
 
-def test_search_works_through_a_serializer(make_bus, dsn_of):
-    bus = make_bus(transports={"async": {"dsn": dsn_of("redis"), "serializer": "symfony"}})
+def test_search_works_through_a_serializer(make_bus, dsn_of, app_name):
+    transport = {"dsn": dsn_of("redis"), "serializer": "symfony", "options": {"stream": app_name}}
+    bus = make_bus(transports={"async": transport})
     park(bus, [failure(1), failure(2, error="Rare"), failure(3)])
     assert [place.is_searchable for place in bus.failed.places()] == [True]
     assert every_page(bus, limit=2) == [ids([3, 2]), ids([1])]

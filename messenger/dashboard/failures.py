@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 from pydantic_core import from_json, to_json
 from starlette.datastructures import QueryParams
@@ -12,11 +13,11 @@ from messenger.dashboard.masking import MOST_BYTES, Masker
 from messenger.dashboard.pages import Content, action_in, problems
 from messenger.dashboard.readings import Reading, Readings
 from messenger.dashboard.wording import counted
-from messenger.errors import MessengerError
+from messenger.errors import MessengerError, TransportUnavailable
 from messenger.failed import FailedMessage, FailedMessages, Place
 
 _PAGE = 50
-_SEARCH_FOR = 0.85
+_SEARCH_FOR = 0.9
 _LONGEST_SEARCH = 200
 _MOST_SHOWN = 32_000
 # Counting 50,000 rows again would take its time out of the search's.
@@ -50,7 +51,7 @@ class Failures:
             limit=_PAGE,
             after=query.get("after"),
             patience=_SEARCH_FOR,
-            view=self._masker.message,
+            view=partial(self._masker.message, with_body=bool(search)),
             search=search,
             batch=query.get("batch") or None,
             places=source.places,
@@ -70,8 +71,10 @@ class Failures:
         }
 
     async def message(self, query: QueryParams) -> Content:
-        places = _chosen(query, await self._sources()).places
-        page = await self._failed.apage(limit=1, refs=[query.get("ref", "")], places=places)
+        source = _chosen(query, await self._sources())
+        page = await self._failed.apage(limit=1, refs=[query.get("ref", "")], places=source.places)
+        if source.problems and not page.messages:
+            raise TransportUnavailable(source.problems[0])
         if not page.messages:
             raise HTTPException(404, "This message is no longer parked.")
         [parked] = page.messages
@@ -90,11 +93,11 @@ class Failures:
         refs = [form[action]] if form[action] else form.getlist("ref")
         if not refs:
             raise MessengerError("Select some messages first.")
-        places = _chosen(form, await self._sources()).places
+        source = _chosen(form, await self._sources())
         if action == "remove":
-            done, verb = await self._failed.aremove(refs=refs, places=places), "Removed"
+            done, verb = await self._failed.aremove(refs=refs, places=source.places), "Removed"
         else:
-            report = await self._failed.aretry(refs=refs, places=places)
+            report = await self._failed.aretry(refs=refs, places=source.places)
             done, verb = report.replayed, "Retried"
             if report.kept:
                 raise MessengerError(
@@ -102,7 +105,8 @@ class Failures:
                     f"{next(iter(report.kept.values()))}"
                 )
         if (missing := len(set(refs)) - len(done)) > 0:
-            raise MessengerError(f"{verb} {counted(len(done))}. {missing:,} could not be found.")
+            outcome = f"{verb} {counted(len(done))}. {missing:,} could not be found."
+            raise MessengerError(" ".join([outcome, *source.problems]))
         return f"{verb} {counted(len(done))}."
 
     async def _sources(self) -> dict[str, Source]:

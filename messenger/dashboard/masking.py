@@ -51,7 +51,7 @@ class Masker:
     def text(self, text: str) -> str:
         return _Scrubber(self._passwords, sounds_secret).clean(text)
 
-    def message(self, message: FailedMessage) -> FailedMessage:
+    def message(self, message: FailedMessage, *, with_body: bool = True) -> FailedMessage:
         """Its body is then compact JSON, or else text."""
         catalog = self._application.code.catalog
         found = catalog.find(message.type) if message.type else None
@@ -69,7 +69,9 @@ class Masker:
         if goes_by_position or (found and is_secret_type(found)):
             data = {"secret": data or start}
         scrubber = _Scrubber([*self._passwords, *_secrets_in(data, is_secret)], is_secret)
-        if data is not None:
+        if not with_body:
+            body = b""
+        elif data is not None:
             body = to_json(_masked(data, is_secret, scrubber))
         elif names or any(map(is_secret, set(_NAME.findall(start)))):
             body = _HIDDEN

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from messenger.errors import MessengerError, TransportError
 from messenger.failed.message import FailedMessage, Place, read_parked
 from messenger.failed.selection import Matcher
+from messenger.loops import in_thread
 from messenger.transport import CanBrowse, CanSift, Cursor, Delivery, SiftingCursor, Transport
 
 _FIRST_READ = 16
 _LARGEST_READ = 1000
-# A view takes its time, and the loop does nothing else meanwhile.
+# A view takes its time, and patience is only looked at between reads.
 _LARGEST_VIEWED_READ = 64
 _BYTES_A_READ = 16 * 1024 * 1024
 _POSITION = re.compile(r"([0-9]{1,18})-([0-9]{1,18})")
@@ -48,6 +49,9 @@ class Reader(ABC):
         if batch := await self.cursor.read(self._size):
             largest = max(len(delivery.body) for delivery in batch)
             self._size = max(1, min(self._size * 4, self._most, _BYTES_A_READ // (largest + 1)))
+        return await in_thread(self._matches, batch) if self._matcher.view else self._matches(batch)
+
+    def _matches(self, batch: list[Delivery]) -> list[Found]:
         return [
             Found(taken, delivery, mark)
             for message, delivery, mark in self._marked(batch)

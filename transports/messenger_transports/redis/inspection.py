@@ -60,11 +60,18 @@ _SIFT = """
 local command, from, to, limit = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
 local words, ids = cjson.decode(ARGV[5]), cjson.decode(ARGV[6])
 local find, lower = string.find, string.lower
+local is_in_word, byte = {}, string.byte
+for code = 48, 122 do is_in_word[code] = code < 58 or code > 96 end
 local function holds(text, word, is_body)
-    if not find(text, word, 1, true) then return false end
-    if not is_body then return true end
-    local ending = string.gsub(word, '%p', '%%%0') .. '%f[%W]'
-    return find(text, '%f[%w]' .. ending) or find(text, '\\\\%w%w?%w?%w?%w?' .. ending)
+    local first, last = find(text, word, 1, true)
+    while first and is_body do
+        if not is_in_word[byte(text, last + 1) or 0] and (
+            not is_in_word[byte(text, first - 1) or 0] or byte(text, first - 2) == 92
+            or byte(text, first - 6) == 92 -- Behind an escape.
+        ) then break end
+        first, last = find(text, word, first + 1, true)
+    end
+    return first
 end
 local function passes(fields)
     if fields[1] ~= 'id' or fields[2] == '' then return true end

@@ -33,8 +33,10 @@ class Dialect:
     """Follows `{table}` in a SELECT, where the planner has to be told to use the index."""
     lowered: str = "{}"
     """A text column, as that in which LIKE finds a lower-case ASCII word in any case."""
-    body_holds: str = "(CAST(body AS TEXT) LIKE ? OR instr(body, x'00')) AND body REGEXP ?"
-    """The same for the body: first that quick LIKE, and then a regular expression."""
+    body_matches: str = "body REGEXP ?"
+    """The same for the body and a regular expression."""
+    whole_word: str = r"{0}(?![a-z0-9])(?:(?<![a-z0-9]{0})|(?<=\\.{0})|(?<=\\u....{0}))"
+    """That expression. It must take no longer where a word begins or ends like this one."""
 
 
 class Database(Protocol):

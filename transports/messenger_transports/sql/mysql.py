@@ -87,9 +87,7 @@ class MysqlDatabase(ServerDatabase):
         in_order="FORCE INDEX ({table}_order)",
         # As one byte a character, which is quick, ignores case and takes any body.
         lowered="CONVERT(CAST({} AS BINARY) USING latin1)",
-        # MySQL limits a match's steps, and fails the statement beyond them.
-        body_holds="CONVERT(body USING latin1) LIKE ? "
-        "AND (LENGTH(body) > 50000 OR CONVERT(body USING latin1) REGEXP ?)",
+        body_matches="CONVERT(body USING latin1) REGEXP ?",
     )
 
     def __init__(

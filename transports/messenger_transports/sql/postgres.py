@@ -31,7 +31,6 @@ from messenger_transports.sql.transport import SqlOptions, SqlTransport
 from messenger_transports.sql.watchdog import watchdog
 
 _OLDEST_VERSION = 10
-_LOWERED_BODY = """lower(encode(body, 'escape') COLLATE "C")"""
 _POOLED_BEGIN = (
     f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{LONGEST_CALL}s'"
 )
@@ -169,7 +168,8 @@ class PostgresDatabase(ServerDatabase):
         unless_present="ON CONFLICT DO NOTHING",
         # ILIKE, or any other collation, is several times as slow.
         lowered='lower({} COLLATE "C")',
-        body_holds=f"{_LOWERED_BODY} LIKE ? AND {_LOWERED_BODY} ~ ?",
+        body_matches="encode(body, 'escape') COLLATE \"C\" ~* ?",
+        whole_word=r"(?:^|[^a-z0-9]|\\[a-z0-9]{{1,5}}){0}(?:[^a-z0-9]|$)",
     )
 
     def __init__(self, config: TransportConfig, options: PostgresOptions) -> None:

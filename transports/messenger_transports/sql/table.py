@@ -22,7 +22,6 @@ Row = tuple[str, str, str, bytes, int]
 _BYTES_A_STATEMENT = 1024 * 1024
 # Rows that one statement searches, so that sends get their turn on the connection.
 _WINDOW = 4000
-_WHOLE_WORD = r"(^|[^a-z0-9]|\\[a-z0-9]{1,5})%s([^a-z0-9]|$)"
 
 
 class QueueTable:
@@ -170,9 +169,9 @@ class QueueTable:
         needles = list(sieve.ids)
         id, headers = map(self._dialect.lowered.format, ("message_id", "headers"))
         for word in sieve.words:
-            tests.append(f"({id} LIKE ? OR {self._dialect.body_holds} OR {headers} LIKE ?)")
-            part, whole = f"%{word}%", _WHOLE_WORD % word.replace(".", "[.]")
-            needles += (part, part, whole, part)
+            tests.append(f"({id} LIKE ? OR {self._dialect.body_matches} OR {headers} LIKE ?)")
+            whole = self._dialect.whole_word.format(word.replace(".", "[.]"))
+            needles += (f"%{word}%", whole, f"%{word}%")
         return f"(COALESCE(message_id, '') = '' OR {' AND '.join(tests) or '1 = 1'})", needles
 
     def _for_held(self, cursor: SqlCursor, statement: str, deliveries: Sequence[Delivery]) -> int:
