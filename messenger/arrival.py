@@ -15,8 +15,8 @@ def read_message(catalog: Catalog, name: object, body: bytes) -> Any:
         raise UndecodableMessage(f"It has no `{wire.TYPE}` header to say what it is.")
     if (message_class := catalog.find(name)) is None:
         raise UndecodableMessage(
-            f"This worker knows no message called {name!r}. Deploy its class and a handler, "
-            "or add the name to the class's aliases, then replay it."
+            f"This worker knows no message called {name!r}. Deploy its class and a handler "
+            "in a module under `handlers`, or add the name to the class's aliases, then replay it."
         )
     return decode_message(message_class, body)
 

@@ -63,10 +63,14 @@ class Bus:
         **settings: object,
     ) -> None:
         """Takes the keys of the YAML file, where objects may stand for their import paths."""
-        sources = [handlers] if isinstance(handlers, str) else handlers
+        sources = (
+            handlers
+            if isinstance(handlers, Iterable) and not isinstance(handlers, str)
+            else [handlers]
+        )
         settings |= {
             "handlers": [*sources, *providers],
-            "middleware": list(middleware),
+            "middleware": list(middleware) if isinstance(middleware, Iterable) else [middleware],
             "transports": transports,
             "routing": routing,
         }

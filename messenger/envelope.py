@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from os import urandom
 from time import time_ns
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, Never, TypedDict, TypeVar
 
-from messenger.errors import InvalidMessage, RoutingError
+from messenger.errors import InvalidMessage, RoutingError, suggest
 from messenger.message import is_message_class
 from messenger.stamps import (
     BatchStamp,
@@ -164,12 +164,15 @@ def wrap(
     unique: str | int | None = None,
     unique_for: float | timedelta | None = None,
     correlation_id: str | None = None,
+    **unknown: Never,
 ) -> Envelope[M]:
     """Put a message in an envelope, with the options of `dispatch` as its stamps."""
+    if unknown:
+        hint = suggest(wrong := min(unknown), DispatchOptions.__annotations__)
+        raise TypeError(f"dispatch has no option {wrong!r}. {hint}")
     if not is_message_class(type(message)):
-        hint = "an instance of it" if is_message_class(message) else "a Message or a dataclass"
         what = f"The class {message.__name__}" if isinstance(message, type) else _kind(message)
-        raise InvalidMessage(f"{what} is not a message. Dispatch {hint}.")
+        raise InvalidMessage(f"{what} is not a message. {_instead_of(message)}.")
     if type(message) is Envelope:
         raise InvalidMessage("Dispatch envelope.message, with stamps= and id= if you need them.")
     if id is not None:
@@ -189,6 +192,16 @@ def wrap(
     if routing_key is not None:
         all_stamps += (RoutingKeyStamp(key=routing_key),)
     return Envelope(message, id or new_id(), all_stamps, Status.PENDING if when else Status.SKIPPED)
+
+
+def _instead_of(value: object) -> str:
+    if is_message_class(value):
+        return "Dispatch an instance of it"
+    if callable(value) and not isinstance(value, type):
+        return "Make it a @handler, and give the message that it takes"
+    if isinstance(value, list | tuple):
+        return "Dispatch several with dispatch_many, or as a Chain or a Batch"
+    return "Dispatch a Message or a dataclass"
 
 
 def _check_id(id: object) -> None:

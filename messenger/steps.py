@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Unpack
+from typing import Self, Unpack
 
 from messenger.envelope import StepOptions
 
@@ -13,8 +13,15 @@ class Workflow:
     """Not a message: the bus takes it apart."""
 
 
+class _OfOneList(Workflow):
+    def __new__(cls, *lists: object, **_: object) -> Self:
+        if len(lists) > 1:
+            raise TypeError(f"{cls.__name__} takes one list: write {cls.__name__}([a, b]).")
+        return super().__new__(cls)
+
+
 @dataclass(frozen=True)
-class Chain(Workflow):
+class Chain(_OfOneList):
     """Each step is sent once the one before has succeeded. A final failure sends `catch`."""
 
     steps: Iterable[object]
@@ -23,7 +30,7 @@ class Chain(Workflow):
 
 
 @dataclass(frozen=True)
-class Batch(Workflow):
+class Batch(_OfOneList):
     """Members that run in parallel, and the messages to send as they end.
 
     then: when all have succeeded.

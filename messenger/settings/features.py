@@ -43,6 +43,8 @@ class ScheduleSettings(StrictModel):
 def _entries(schedule: object) -> object:
     if not isinstance(schedule, Mapping):
         return schedule
+    if isinstance(schedule.get("message"), str):
+        raise ValueError("this is a list, so start each entry with a dash: `- message: ...`")
     return [
         {"message": name, "name": name, **entry} if isinstance(entry, Mapping) else entry
         for name, entry in schedule.items()
