@@ -224,7 +224,8 @@ def _close_dropped(transport: Transport) -> None:
 @atexit.register
 def _say_goodbye() -> None:
     # Nothing is buffered, so this only spares the broker's log a dropped connection.
-    wait([closing for link in list(_links) if (closing := link.start_closing())], timeout=0.5)
+    if has_io_loop():  # It is too late to start one.
+        wait([closing for link in list(_links) if (closing := link.start_closing())], timeout=0.5)
 
 
 def _after_fork() -> None:
