@@ -4,13 +4,14 @@ import os
 import re
 import socket
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal
 from urllib.parse import unquote
 
 import pymysql
+from pydantic import field_validator, model_validator
 from pymysql.constants import CLIENT, ER
 
 from messenger.errors import MessageRejected, TransportError, TransportUnavailable
@@ -33,6 +34,7 @@ _PASSING_ERRORS = (1040, 1053, 1927)
 _DECLINING_ERRORS = (1205, 1290, 1792, 1836)
 # Room for the headers that parking adds, so that whatever is accepted can also be parked.
 _HEADROOM = 64 * 1024
+_SPELLINGS = {"ssl-mode": "ssl_mode", "ssl-ca": "cacert", "ssl_ca": "cacert"}
 
 
 class MysqlOptions(SqlOptions):
@@ -40,6 +42,22 @@ class MysqlOptions(SqlOptions):
     charset: Literal["utf8mb4"] = "utf8mb4"
     cacert: Path | None = None
     """Requires TLS, with the server's certificate checked against this file."""
+    ssl_mode: (
+        Literal["DISABLED", "PREFERRED", "REQUIRED", "VERIFY_CA", "VERIFY_IDENTITY"] | None
+    ) = None
+    """As MySQL's own clients take it. Default: VERIFY_IDENTITY with `cacert`, else PREFERRED."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: object) -> object:
+        if isinstance(data, Mapping):
+            data = {_SPELLINGS.get(key, key): value for key, value in data.items()}
+        return super()._check_keys(data)  # type: ignore[operator]
+
+    @field_validator("ssl_mode", mode="before")
+    @classmethod
+    def _in_any_case(cls, mode: object) -> str:
+        return str(mode).upper()
 
 
 class MysqlTransport(SqlTransport):
@@ -106,6 +124,9 @@ class MysqlDatabase(ServerDatabase):
         self._cacert = options.cacert and config.root / options.cacert
         if self._cacert and not self._cacert.is_file():
             raise config.error(f"there is no file {self._cacert}", "options", "cacert")
+        self._ssl_mode = options.ssl_mode or ("VERIFY_IDENTITY" if self._cacert else "PREFERRED")
+        if self._cacert and self._ssl_mode in ("DISABLED", "PREFERRED"):
+            raise config.error(f"`cacert` requires TLS, so drop ssl-mode={self._ssl_mode}", "dsn")
         self._name = "MySQL at " + ",".join(f"{h or 'localhost'}:{p or 3306}" for h, p in hosts)
 
     def connect(self, host: Host, timeout: float) -> Session:
@@ -118,7 +139,8 @@ class MysqlDatabase(ServerDatabase):
             user=self._dsn.user,
             password=(self._dsn.password or "").encode(),
             database=self._database,
-            ssl=ssl.create_default_context(cafile=self._cacert) if self._cacert else None,
+            ssl=self._tls(),
+            ssl_disabled=self._ssl_mode == "DISABLED",
             charset="utf8mb4",
             autocommit=True,
             binary_prefix=True,
@@ -138,6 +160,15 @@ class MysqlDatabase(ServerDatabase):
             session.close()
             raise
         return session
+
+    def _tls(self) -> ssl.SSLContext | None:
+        if self._ssl_mode in ("DISABLED", "PREFERRED"):
+            return None
+        context = ssl.create_default_context(cafile=self._cacert)
+        context.check_hostname = self._ssl_mode == "VERIFY_IDENTITY"
+        if self._ssl_mode == "REQUIRED" and not self._cacert:
+            context.verify_mode = ssl.CERT_NONE
+        return context
 
     def _open_socket(self, address: tuple[str, int], timeout: float) -> socket.socket:
         if self._socket:
