@@ -12,7 +12,7 @@ from messenger.workflows.ledger import Count, Ledger
 from messenger.workflows.record import Sheet
 
 # A member may start this long after another process has cancelled its batch.
-_FRESH_FOR = 0.02
+_FRESH_FOR = 0.1
 _MOST_REMEMBERED = 1000
 
 
