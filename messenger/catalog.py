@@ -7,9 +7,10 @@ from types import ModuleType
 from pydantic import BaseModel
 
 from messenger.errors import ConfigurationError
+from messenger.events import Event, LifecycleEvent
 from messenger.message import Message, import_path, is_message_class, wire_aliases, wire_name
 
-_ROOTS = (object, BaseModel, Message)
+_ROOTS = (object, BaseModel, Message, Event)
 
 
 class Catalog:
@@ -28,6 +29,8 @@ class Catalog:
     def add(self, message_class: type) -> None:
         if message_class in _ROOTS or not is_message_class(message_class):
             return
+        if issubclass(message_class, LifecycleEvent):  # Nothing on the wire may pass for one.
+            return
         for name in _names(message_class):
             known = self._by_name.setdefault(name, message_class)
             if import_path(known) != import_path(message_class):
@@ -39,8 +42,7 @@ class Catalog:
     def add_module(self, module: ModuleType, *, plain_models: bool) -> None:
         """Its `Message`s and, if asked, the other models and dataclasses that it defines."""
         for value in list(vars(module).values()):
-            # Our own events are imported only to be subclassed or handled.
-            if not issubclass(type(value), type) or value.__module__ == "messenger.events":
+            if not issubclass(type(value), type):
                 continue
             if Message in value.__mro__ or (plain_models and value.__module__ == module.__name__):
                 self.add(value)

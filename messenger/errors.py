@@ -12,6 +12,9 @@ class MessengerError(Exception):
 class ConfigurationError(MessengerError):
     """A setting, handler or provider is wrong. `path` is the setting at fault, if one is."""
 
+    is_placed = False
+    """Whether its text already says where the setting is."""
+
     def __init__(self, problem: str, path: Iterable[str | int] = ()) -> None:
         # A DSN written where a name belongs would be quoted back, password and all.
         super().__init__(re.sub(r"://\S*@", "://***@", problem))

@@ -7,7 +7,7 @@ from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 
-from messenger.errors import ConfigurationError, describe, suggest
+from messenger.errors import ConfigurationError, MessengerError, describe, suggest
 
 
 def find_module(name: str) -> ModuleType | None:
@@ -20,12 +20,28 @@ def find_module(name: str) -> ModuleType | None:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             return None
         frames = [f for f in extract_tb(error.__traceback__)[1:] if "importlib" not in f.filename]
+        if isinstance(error, MessengerError):  # The line to mend is the user's, not ours.
+            frames = [frame for frame in frames if frame.name == "<module>"]
         where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise ConfigurationError(f"importing {name} raised {describe(error)}{where}") from error
 
 
 def load(path: str) -> Any:
     """The module or object at `package.module.name` or `package.module:name`."""
+    try:
+        return _load(path)
+    except ConfigurationError as error:
+        if error.__cause__:  # The module is there, and broken.
+            raise
+        if path.endswith((".yaml", ".yml")):
+            raise ConfigurationError(f"to read settings, call Bus.from_yaml({path!r})") from None
+        if path.endswith(".py") or "/" in path:
+            dotted = path.removesuffix(".py").strip("./").replace("/", ".")
+            raise ConfigurationError(f"write an import path, not a file's: {dotted}") from None
+        raise
+
+
+def _load(path: str) -> Any:
     first, *rest = path.replace(":", ".").split(".")
     found: Any = find_module(first)
     if found is None:

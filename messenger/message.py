@@ -3,8 +3,9 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import is_dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -25,6 +26,17 @@ class Message(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, extra="ignore") | LOSSLESS_JSON
+
+    if not TYPE_CHECKING:
+        # With the marks of pydantic's own, which therefore does not call it to decode.
+        @wraps(BaseModel.__init__)
+        def __init__(self, /, *unnamed, **fields):
+            if unnamed:
+                example = ", ".join(f"{field}=..." for field in type(self).model_fields)
+                raise TypeError(
+                    f"Give a message's fields by name: {type(self).__name__}({example})"
+                )
+            super().__init__(**fields)
 
     def __init_subclass__(
         cls, *, name: str | None = None, aliases: Iterable[str] = (), **kwargs: Any

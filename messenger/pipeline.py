@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from types import CoroutineType
 from typing import Any
 
+from messenger.awaits import check_middleware_awaits
 from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, describe
 from messenger.message import import_path
@@ -22,7 +24,17 @@ def compose(stack: Sequence[Middleware], innermost: CallNext) -> CallNext:
 
 
 def _bind(middleware: Middleware, call_next: CallNext) -> CallNext:
-    return lambda envelope: middleware(envelope, call_next)
+    async def bound(envelope: Envelope[object]) -> Envelope[object]:
+        returned: Any = await middleware(envelope, call_next)
+        if type(returned) is CoroutineType:  # Else it would pass for a message skipped on purpose.
+            returned.close()
+            raise ConfigurationError(
+                f"The middleware {name_of(middleware)} did not await what it returned. "
+                "End it with `return await call_next(envelope)`."
+            )
+        return returned  # type: ignore[no-any-return]
+
+    return bound
 
 
 def is_async(function: object) -> bool:
@@ -42,6 +54,7 @@ def as_middleware(candidate: Any) -> Middleware:
             f"{name_of(candidate)} is not a middleware. Write it as "
             "`async def middleware(envelope, call_next)` and return `await call_next(envelope)`"
         )
+    check_middleware_awaits(candidate)
     middleware: Middleware = candidate
     return middleware
 

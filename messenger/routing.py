@@ -17,6 +17,8 @@ class Routing:
         self._by_prefix: dict[str, Sequence[str]] = {}
 
     def add(self, key: str | type, transports: Sequence[str], catalog: Catalog) -> None:
+        if not isinstance(key, str | type):
+            raise ConfigurationError("a rule routes a message, not a handler. Name its class")
         key = key.removeprefix("\\") if isinstance(key, str) else key
         if isinstance(key, str) and "*" in key:
             self._by_prefix[_prefix(key, catalog)] = transports

@@ -38,9 +38,13 @@ class StrictModel(BaseModel):
     def _check_keys(cls, data: object) -> object:
         if data is None:
             return {}
-        if not isinstance(data, Mapping):
+        if isinstance(data, cls):
             return data
         known = list(cls.model_fields)
+        if not isinstance(data, Mapping):
+            raise ValueError(
+                f"expected `key: value` lines here, with keys among {', '.join(known)}"
+            )
         for key in data:
             if key not in known and cls.model_config["extra"] == "forbid":
                 raise _UnknownKey(str(key), known, cls.php_only.get(key))
@@ -72,6 +76,8 @@ def validate(
         path += (cause.key,)
     if cause is not None:
         problem = str(cause)
+    elif first["type"] == "missing":
+        problem = "this key is required. Add it"
     elif first["type"] in ("model_type", "dict_type"):
         problem = "expected `key: value` lines here"
     else:
@@ -81,7 +87,8 @@ def validate(
 
 def summarize(invalid: ValidationError) -> str:
     """What is wrong with some data, field by field, without quoting the data."""
-    return "; ".join(
+    problems = "; ".join(
         f"{'.'.join(map(str, error['loc']))}: {error['msg']}" if error["loc"] else error["msg"]
         for error in invalid.errors(include_input=False)[:10]
     )
+    return problems.replace("recursion limit exceeded", "nested over the limit of 200 levels")

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, ValidationInfo, WithJsonSchema
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
+_LONGEST_TEXT = 100
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*(ms|min|[smhdw])\s*")
 _SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgt])i?)?b?")
@@ -29,7 +30,9 @@ def parse_duration(value: object, bare_unit: float | None = None) -> float:
     """Seconds in `500ms` or `1h30m`. A bare number counts in `bare_unit`, if there is one."""
     if isinstance(value, timedelta):
         return to_seconds(value)
-    text = str(value).strip().lower()[:100]
+    text = str(value).strip().lower()
+    if len(text) > _LONGEST_TEXT:
+        raise ValueError("this is too long for a duration; write it like 500ms, 10s or 2h")
     if isinstance(value, float) or re.fullmatch(_NUMBER, text):
         if bare_unit is None and float(text) != 0:
             raise ValueError(f"a duration needs a unit: write {text}s or {text}ms")
@@ -41,7 +44,7 @@ def parse_duration(value: object, bare_unit: float | None = None) -> float:
 
 def parse_size(value: object) -> int:
     """Bytes in `4096`, `512k` or `16MiB`. Every prefix counts in 1024s."""
-    match = _SIZE.fullmatch(str(value).strip().lower()[:100])
+    match = _SIZE.fullmatch(str(value).strip().lower()[:_LONGEST_TEXT])
     if not match:
         raise ValueError(f"{value!r} is not a size; write it like 512k, 128M or 1G")
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

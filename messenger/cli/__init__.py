@@ -48,6 +48,14 @@ app.command()(debug.debug)
 app.add_typer(make.app, name="make")
 
 
+@app.command(
+    hidden=True, context_settings={"ignore_unknown_options": True, "allow_extra_args": True}
+)
+def worker() -> None:
+    # Celery's word, for which the nearest command would be stop-workers.
+    raise MessengerError("The command that runs a worker is `messenger consume`.")
+
+
 def main(arguments: list[str] | None = None, name: str = "messenger") -> None:
     for library in ("aiormq", "aio_pika", "amqp"):
         logging.getLogger(library).setLevel(logging.CRITICAL)

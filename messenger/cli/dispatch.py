@@ -57,7 +57,7 @@ def dispatch(
         if body is None and sys.stdin.isatty():
             body = "{}"
         if body is not None and body != "-":
-            message = decode_message(message_class, body.encode(errors="surrogateescape"))
+            message = _decode_argument(message_class, body)
             try:
                 envelope = bus.dispatch(message, id=message_id, **options)
             except MessengerError:
@@ -86,6 +86,19 @@ def _find_class(catalog: Catalog, name: str) -> type:
     if matches:
         raise InvalidMessage(f"{name} could be any of {', '.join(map(wire_name, matches))}.")
     raise InvalidMessage(f"There is no message {name!r}. {suggest(name, catalog.names)}")
+
+
+def _decode_argument(message_class: type, body: str) -> object:
+    try:
+        text = body.removeprefix("\N{BYTE ORDER MARK}")
+        return decode_message(message_class, text.encode(errors="surrogateescape"))
+    except UndecodableMessage as error:
+        if "Invalid JSON" in str(error) or "should be an object" in str(error):
+            raise InvalidMessage(
+                f"""{error}. Give one JSON object, quoted as in '{{"name": "world"}}', """
+                "or one a line on standard input."
+            ) from None
+        raise
 
 
 def _dispatch_lines(bus: Bus, message_class: type, options: SendOptions) -> int:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from types import MethodType
-from typing import Any, Literal, TypeVar, overload
+from types import FunctionType, MethodType
+from typing import Any, Literal, NoReturn, TypeVar, overload
 
 from messenger.errors import ConfigurationError
 from messenger.retry import RetryService, RetryStrategy
@@ -15,6 +15,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 _HANDLER_MARK = "__messenger_handler__"
 _PROVIDER_MARK = "__messenger_provider__"
+_TASK_METHODS = ("delay", "apply_async", "send")  # Celery's and Dramatiq's.
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,18 @@ def handler(
     """
     if on_missing not in ("fail", "discard"):
         raise ConfigurationError(f"on_missing is 'fail' or 'discard', not {on_missing!r}.")
+    if on_failure is not None and not callable(on_failure):
+        raise ConfigurationError("on_failure takes a function of (message, error).")
+    if not isinstance(priority, int | float):
+        raise ConfigurationError(
+            f"priority is a number, and the higher runs first: not {priority!r}."
+        )
     options = HandlerOptions(
         name=name,
         priority=priority,
         from_transport=from_transport,
         bus=bus,
-        middleware=tuple(middleware),
+        middleware=tuple(middleware) if isinstance(middleware, Iterable) else (middleware,),
         retry=_as_strategy(retry),
         timeout=None if timeout is None else to_seconds(timeout),
         on_failure=on_failure,
@@ -100,12 +107,15 @@ def handler(
     )
 
     def mark(target: F) -> F:
-        if not callable(_plain(target)) or hasattr(target, "model_fields"):
+        plain = _plain(target)
+        if not callable(plain) or (isinstance(plain, type) and "__call__" not in dir(plain)):
             raise ConfigurationError(
-                "@handler takes keyword arguments only. "
-                "It learns the message from the annotation of the first parameter."
+                "@handler takes keyword arguments only, and marks a function, a method or a class "
+                "with __call__. It learns the message from the annotation of the first parameter."
             )
-        setattr(_plain(target), _HANDLER_MARK, options)
+        setattr(plain, _HANDLER_MARK, options)
+        for method in _TASK_METHODS if type(plain) is FunctionType else ():
+            vars(plain).setdefault(method, _not_a_task)
         return target
 
     return mark if function is None else mark(function)
@@ -128,6 +138,13 @@ def handler_options(candidate: object) -> HandlerOptions | None:
 
 def is_provider(candidate: object) -> bool:
     return _PROVIDER_MARK in _marks(candidate)
+
+
+def _not_a_task(*_: object, **__: object) -> NoReturn:
+    raise TypeError(
+        "A handler is not a task to queue. Dispatch the message that it takes, "
+        "as in bus.dispatch(SendReceipt(order_id=7))."
+    )
 
 
 def _marks(candidate: object) -> Mapping[str, Any]:

@@ -28,10 +28,12 @@ from functools import cache, partial
 from types import CoroutineType, SimpleNamespace, TracebackType, UnionType
 from typing import Any
 
+from messenger.awaits import check_awaits
 from messenger.errors import ConfigurationError, describe
 from messenger.handlers.context import Context
 from messenger.handlers.enclosure import AlreadyHandled, Enclosure, Scope, Subject
 from messenger.handlers.rows import Rows
+from messenger.handlers.signals import Discard, Release, Unrecoverable
 from messenger.loops import Offload
 from messenger.pipeline import is_async, name_of
 
@@ -235,6 +237,8 @@ class Call:
         self._subscriber = subscriber
         self._needs = injector.needs(function, skip=positional + bool(subscriber))
         steps = injector.steps([*self._needs.values(), subscriber, rows and rows.session_type])
+        owner = {"self": subscriber or getattr(function, "__self__", None)}
+        check_awaits(function, owner | self._needs)
         self._on_loop = injector.steps(s.key for s in steps if s.is_async or self.is_async)
         on_loop = {step.key for step in self._on_loop}
         self._on_thread = [step for step in steps if step.key not in on_loop]
@@ -265,8 +269,7 @@ class Call:
         if not self.needs_loop:
             return offload(partial(copy_context().run, self._run_blocking, args, values))
         if self._is_bare:
-            coroutine: Awaitable[Any] = self._invoke(args, values)
-            return coroutine
+            return self._ainvoke(args, values)
         return self._run_on_loop(args, values, offload)
 
     async def _run_on_loop(self, args: tuple[Any, ...], values: Values, offload: Offload) -> Any:
@@ -283,9 +286,9 @@ class Call:
                 await step.aenter(values, stack)
             if self.is_async and (rows := self._rows):
                 session = values.get(rows.session_type)
-                return await rows.acall(lambda m: self._invoke((m,), values), args[0], session)
+                return await rows.acall(lambda m: self._ainvoke((m,), values), args[0], session)
             if self.is_async:
-                return await self._invoke(args, values)
+                return await self._ainvoke(args, values)
             return await offload(partial(copy_context().run, self._run_blocking, args, values))
 
     def _run_blocking(self, args: tuple[Any, ...], values: Values) -> Any:
@@ -313,12 +316,24 @@ class Call:
             return self._function(*args)
         return self._function(*args, **{name: values[key] for name, key in self._needs.items()})
 
+    async def _ainvoke(self, args: tuple[Any, ...], values: Values) -> Any:
+        result = await self._invoke(args, values)
+        return None if result is None else self._checked(result)
+
     def _checked(self, result: object) -> object:
         if type(result) is CoroutineType:
             result.close()
             raise TypeError(
                 f"{name_of(self._function)} returned a coroutine that nothing would have run. "
-                "Make it `async def` and await that."
+                + (
+                    "Put `await` after `return`."
+                    if self.is_async
+                    else "Make it `async def` and await that."
+                )
+            )
+        if issubclass(type(result), Release | Unrecoverable | Discard):
+            raise TypeError(
+                f"{name_of(self._function)} returned {type(result).__name__}. Raise it instead."
             )
         return result
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,8 @@ from messenger.imports import load, walk
 from messenger.message import import_path
 from messenger.pipeline import name_of
 
+_scanning: ContextVar[tuple[str, ...]] = ContextVar("messenger.scanning", default=())
+
 
 class Scanner:
     """Gathers what is marked, each thing once however many modules import it."""
@@ -26,8 +29,21 @@ class Scanner:
 
     def add(self, source: object) -> None:
         """An import path, a module, a marked function, or a class or object with marked methods."""
-        if isinstance(source, str):
-            source = load(source)
+        if not isinstance(source, str):
+            self._add(source)
+            return
+        if source in _scanning.get():
+            raise ConfigurationError(
+                f"the bus is used while {source} is being imported, which every worker and command "
+                'would repeat. Move that into a function, or under `if __name__ == "__main__":`'
+            )
+        token = _scanning.set((*_scanning.get(), source))
+        try:
+            self._add(load(source))
+        finally:
+            _scanning.reset(token)
+
+    def _add(self, source: object) -> None:
         if isinstance(source, ModuleType):
             for module in walk(source):
                 self._catalog.add_module(module, plain_models=False)

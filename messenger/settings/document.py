@@ -29,6 +29,15 @@ class Value:
             return {key: value.plain() for key, value in self.data.items()}
         return [value.plain() for value in self.data] if isinstance(self.data, list) else self.data
 
+    def as_written(self, path: KeyPath) -> KeyPath:
+        """With keys in place of positions, where a list was written as a mapping."""
+        if not path or not isinstance(self.data, dict):
+            return path
+        key = path[0]
+        if isinstance(key, int) and key < len(self.data):
+            key = list(self.data)[key]
+        return (key, *self.data[key].as_written(path[1:])) if key in self.data else path
+
     def line_of(self, path: KeyPath) -> int:
         """The line of the deepest part of the path that the file has."""
         if path and isinstance(self.data, dict | list):

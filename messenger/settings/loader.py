@@ -37,25 +37,38 @@ class Origin:
         try:
             yield
         except ConfigurationError as error:
+            if error.is_placed:
+                raise
             full = error.path or path
+            full = self.document.as_written(full) if self.document else full
             problem = f"{'.'.join(map(str, full))}: {error}" if full else str(error)
             if self.file and self.document:
                 located = problem_at(self.file, self.document.line_of(full), problem)
             else:
                 located = ConfigurationError(problem)
+            located.is_placed = True
             raise located from error.__cause__
 
 
 def find_file(given: str | os.PathLike[str] | None) -> Path:
     if named := given or os.environ.get("MESSENGER_CONFIG"):
-        return Path(named)
-    for place in _USUAL_PLACES:
-        if Path(place).is_file():
-            return Path(place)
+        return _file_in(Path(named)) or Path(named)
+    if found := _file_in(Path()):
+        return found
+    # Named but not read: the file chooses what is imported, and a folder above may be anyone's.
+    if above := next(filter(None, map(_file_in, Path.cwd().parents)), None):
+        raise ConfigurationError(
+            f"There are no settings in {Path.cwd()}, but there is {above}. Run this from the "
+            "project's root, or name that file with --config or MESSENGER_CONFIG."
+        )
     raise ConfigurationError(
         f"There is no config/messenger.yaml or messenger.yaml in {Path.cwd()}. Run `messenger "
         "init` to make one, or name the file with --config or MESSENGER_CONFIG."
     )
+
+
+def _file_in(folder: Path) -> Path | None:
+    return next(filter(os.path.isfile, (folder / place for place in _USUAL_PLACES)), None)
 
 
 def load_file(file: Path) -> tuple[Settings, Origin]:

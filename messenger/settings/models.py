@@ -1,5 +1,6 @@
 """The settings. Their keys are Symfony Messenger's, and these models give the JSON Schema."""
 
+import re
 import signal
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -21,6 +22,7 @@ from messenger.units import Duration, Size
 
 DEFAULT_BUS = "default"
 
+_NAME_PATTERN = r"^[A-Za-z0-9_.:-]{1,64}$"
 _STRING = {"type": "string"}
 # In YAML these are import paths. In Python they may be the objects themselves.
 _Sources = Annotated[
@@ -112,6 +114,17 @@ def _signal(value: object) -> signal.Signals:
     raise ValueError(f"{value!r} is not a signal that can be caught; write one like SIGTERM")
 
 
+def _check_name(name: str) -> str:
+    if not re.fullmatch(_NAME_PATTERN, name):
+        raise ValueError(
+            "brokers take few characters in a name. Use up to 64 of a-z A-Z 0-9 _ . : -"
+        )
+    return name
+
+
+_Name = Annotated[
+    str, AfterValidator(_check_name), WithJsonSchema({"pattern": _NAME_PATTERN, **_STRING})
+]
 _Transport = Annotated[
     TransportSettings,
     BeforeValidator(
@@ -136,7 +149,7 @@ _Signal = Annotated[
 class Settings(StrictModel):
     """Messenger's settings."""
 
-    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_.:-]{1,64}$")
+    name: _Name | None = None
     """The prefix of every queue and exchange that Messenger names."""
     handlers: _Sources = Field(default=[])
     """Modules or packages in which to find handlers and providers."""
