@@ -300,4 +300,5 @@ def test_every_key_of_the_settings_is_documented(model, page):
 def test_every_option_of_a_broker_is_on_its_page(module, model, pages):
     keys = getattr(import_module(f"messenger_transports.{module}"), model).model_fields.keys()
     said = words_in_code("".join(text_of(f"docs/{page}.md") for page in pages.split()))
+    said |= {word.replace("-", "_") for word in said}
     assert keys - TransportOptions.model_fields.keys() - said == set()

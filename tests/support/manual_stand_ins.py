@@ -102,6 +102,10 @@ sys.exit()  # Its handler is the one in hello.py.
 """,
     ),
     "docs/configuration.md": (_SHOP + "@handler\ndef reserve_stock(m: OrderPlaced): ...", ""),
+    "docs/dashboard.md": (
+        _SHOP + "from starlette.applications import Starlette\napp = Starlette()",
+        "assert [route.path for route in app.routes] == ['/queues']",
+    ),
     "docs/django.md": (
         """
 import sys
