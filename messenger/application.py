@@ -36,8 +36,8 @@ class Application(Infrastructure):
             dispatch=lambda addition: self.code.dispatchers[None].start(wrap(addition)),
             pay=lambda sheet: self.code.engine.pay(sheet),
         )
-        self.holders: list[Callable[[], Holder | None]] = []
-        """Asked in turn at each dispatch, on the caller's thread. The first to answer takes it."""
+        self.ambient_holder: Callable[[], Holder | None] | None = None
+        """A framework's. Asked on the caller's thread, at each dispatch with no `transaction=`."""
         self.additions = Additions()
         self._given = given
         self._code: Code | None = None
@@ -75,7 +75,7 @@ class Application(Infrastructure):
     def holder(self, transaction: object, after_commit: object, is_blocking: bool) -> Holder | None:
         """Whatever takes a dispatch with these options, in place of its transports."""
         if after_commit is None and transaction is None:
-            return next(filter(None, (ask() for ask in self.holders)), None)
+            return self.ambient_holder() if self.ambient_holder else None
         if after_commit is None and transaction is False:
             return None
         if after_commit is not None and transaction is not None:

@@ -3,28 +3,25 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
-from concurrent.futures import Future
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from traceback import walk_stack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
-from messenger import admin
+from messenger import admin, upkeep
 from messenger.application import Application
 from messenger.batch_status import BatchStatus
 from messenger.bulk import Bulk
 from messenger.cache import Cache
 from messenger.dispatcher import Dispatcher
 from messenger.envelope import DispatchOptions, Envelope, SendOptions, as_stamps, wrap
-from messenger.errors import ConfigurationError, MessengerError, suggest
+from messenger.errors import ConfigurationError, suggest
 from messenger.failed import FailedMessages
-from messenger.infrastructure import OUTBOX_NAME
-from messenger.link import Link
 from messenger.locks import Lock
-from messenger.loops import acall_io, call_io, in_thread, offload_for_caller, run_blocking
+from messenger.loops import acall_io, call_io, in_thread, run_blocking
 from messenger.message import is_message_class
 from messenger.operations.control import Control
 from messenger.schema import validate
@@ -125,7 +122,7 @@ class Bus:
             outbox. False sends it now, even inside Django's `atomic()`.
         after_commit: a SQLAlchemy session, whose commit sends it. This needs no outbox.
         """
-        if self.application.holders or transaction is not None or after_commit is not None:
+        if self.application.ambient_holder or transaction is not None or after_commit is not None:
             self._hold(options, transaction, after_commit, is_blocking=True)
         return self._dispatcher.dispatch(wrap(message, **options))
 
@@ -137,7 +134,7 @@ class Bus:
         after_commit: object = None,
         **options: Unpack[DispatchOptions],
     ) -> Envelope[M]:
-        if self.application.holders or transaction is not None or after_commit is not None:
+        if self.application.ambient_holder or transaction is not None or after_commit is not None:
             self._hold(options, transaction, after_commit, is_blocking=False)
         return await self._dispatcher.start(wrap(message, **options))
 
@@ -226,34 +223,14 @@ class Bus:
         return run_blocking(self.asetup(*transports))
 
     async def asetup(self, *transports: str) -> list[str]:
-        app, warnings, errors = self.application, list[str](), []
-        outbox, links = app.targets(transports)
-        steps: list[Callable[[], Awaitable[Any]]] = [partial(_set_up, link) for link in links]
-        if outbox:
-            steps.insert(0, partial(offload_for_caller, outbox.database.setup))
-        if not transports and app.storage.is_set:
-            steps.append(partial(in_thread, app.storage.store.setup))
-        for step in steps:
-            try:
-                warnings += await step() or []
-            except MessengerError as error:  # One that is down does not keep the others waiting.
-                errors.append(error)
-        if errors:
-            for other in errors[1:]:
-                errors[0].add_note(str(other))
-            raise errors[0]
-        return warnings
+        return await upkeep.set_up(self.application, transports)
 
     def stats(self, *transports: str) -> dict[str, admin.Stats]:
         """By transport. The outbox, if there is one, counts as one called `outbox`."""
         return run_blocking(self.astats(*transports))
 
     async def astats(self, *transports: str) -> dict[str, admin.Stats]:
-        outbox, links = self.application.targets(transports)
-        stats = await acall_io(admin.count(links, self.application.failure_transports))
-        if outbox:
-            stats[OUTBOX_NAME] = await offload_for_caller(outbox.backlog)
-        return stats
+        return await upkeep.count(self.application, transports)
 
     def relay(self) -> int:
         """Send what waits in the outbox, and say how many went. Every worker does this too."""
@@ -307,18 +284,10 @@ class Bus:
 
     def close(self) -> None:
         """Disconnect. Nothing is lost without it, and a later call connects again."""
-        for closing in _start_closing(self.application.links.values()):
-            closing.result()
-        self.application.storage.close()
-        if outbox := self.application.outbox:
-            outbox.database.close()
+        upkeep.close(self.application)
 
     async def aclose(self) -> None:
-        for closing in _start_closing(self.application.links.values()):
-            await asyncio.wrap_future(closing)
-        await in_thread(self.application.storage.close)
-        if outbox := self.application.outbox:
-            await offload_for_caller(outbox.database.close)
+        await upkeep.aclose(self.application)
 
     def __enter__(self) -> Self:
         return self
@@ -362,14 +331,6 @@ class Bus:
         # While a module is being imported, the handlers may be waiting to import this very bus.
         if not _is_importing():
             self.check()
-
-
-async def _set_up(link: Link) -> list[str]:
-    return await acall_io(admin.set_up([link]))
-
-
-def _start_closing(links: Iterable[Link]) -> list[Future[None]]:
-    return [closing for link in links if (closing := link.start_closing())]
 
 
 def _is_importing() -> bool:

@@ -92,9 +92,8 @@ class Infrastructure:
         if self.outbox is None or not names:
             return self.outbox, self.links_named(names)
         others = [name for name in names if name != OUTBOX_NAME]
-        return self.outbox if OUTBOX_NAME in names else None, self.links_named(
-            others
-        ) if others else []
+        links = self.links_named(others) if others else []
+        return self.outbox if OUTBOX_NAME in names else None, links
 
     def links_named(self, names: Sequence[str], *, with_failures: bool = True) -> list[Link]:
         """With no names: all, or all but the failure transports."""

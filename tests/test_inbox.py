@@ -1,6 +1,7 @@
 """The transaction middleware: a handler's session, its inbox and its follow-ons."""
 
 import signal
+import threading
 import time
 
 import pytest
@@ -8,7 +9,16 @@ import yaml
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, sessionmaker
 
-from messenger import Chain, ConfigurationError, Context, Message, handler, provider
+from messenger import (
+    Batch,
+    Chain,
+    ConfigurationError,
+    Context,
+    HandlerTimeout,
+    Message,
+    handler,
+    provider,
+)
 from messenger.contrib.sqlalchemy import Transactional
 from support.shop import Order, database, everywhere, on_postgres, on_two
 from support.waiting import wait_until
@@ -218,21 +228,75 @@ def test_what_could_not_be_transactional_is_refused(shop, make_bus, database):
     @handler
     def many(messages: list[Place]): ...
 
-    @handler
-    def appends(message: Place, session: Session, context: Context):
-        session.add(Order(number=1))
-        context.chain.append(Placed())
-
     with pytest.raises(ConfigurationError, match="AsyncEngine"):
         shop(concurrent, middleware=middleware)
     with pytest.raises(ConfigurationError, match="inbox=False"):
         shop(many, middleware=middleware)
     with pytest.raises(ConfigurationError, match="needs an outbox"):
-        make_bus(appends, middleware=middleware)
-    bus = shop(appends, middleware=middleware)
-    bus.dispatch(Chain([Place()]))
-    assert work(bus).failed == 1
-    assert database.numbers() == []
+        make_bus(many, middleware=middleware)
+
+
+@pytest.mark.parametrize(
+    ("database", "style"),
+    [("sqlite", "blocking"), ("mysql", "blocking"), ("postgres", "async")],
+    indirect=["database"],
+)
+def test_what_a_handler_adds_to_its_chain_and_batch_outlives_a_failure_after_the_commit(
+    shop, database, heard, style
+):
+    async def fail_once(envelope, call_next):
+        handled = await call_next(envelope)
+        assert envelope.attempt > 1
+        return handled
+
+    def place(session, context):
+        session.add(Order(number=context.attempt))
+        context.chain.append(Placed(number=3))
+        context.chain.prepend(Placed(number=1))
+        context.batch.add([Placed(number=0)])
+
+    @handler(middleware=[fail_once, Transactional(database.engine)])
+    def blocking(message: Place, session: Session, context: Context):
+        place(session, context)
+
+    handlers = [blocking]
+    if style == "async":
+
+        @handler(middleware=[fail_once, Transactional(database.async_engine())])
+        async def concurrent(message: Place, session: AsyncSession, context: Context):
+            place(session, context)
+
+        handlers = [concurrent]
+    bus = shop(*handlers, store="in-memory://")
+    bus.dispatch(Batch([Chain([Place(), Placed(number=2)])], then=Placed(number=4)))
+    assert work(bus, concurrency=1).failed == 0
+    assert (database.numbers(), heard) == ([1], [0, 1, 2, 3, 4])
+
+
+@on_postgres
+def test_a_handler_that_outlives_its_timeout_commits_no_mark_without_its_follow_ons(
+    shop, database, heard
+):
+    timed_out = threading.Event()
+
+    async def notice(envelope, call_next):
+        try:
+            return await call_next(envelope)
+        finally:
+            timed_out.set()
+
+    @handler(middleware=[notice, Transactional(database.engine)], timeout=1)
+    def place(message: Place, session: Session, context: Context):
+        session.add(Order(number=1))
+        context.dispatch(Placed())
+        timed_out.wait(30)
+
+    bus = shop(place)
+    bus.dispatch(Place())
+    with pytest.raises(HandlerTimeout):
+        work(bus)
+    work(bus)
+    assert (database.numbers(), heard) == ([1], [1])
 
 
 @on_two

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from secrets import token_hex
 
 import pytest
+from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import scoped_session, sessionmaker
 
@@ -25,6 +26,7 @@ from messenger import (
     TransportUnavailable,
     handler,
 )
+from messenger.outbox.sessions import SessionOrConnection
 from support.jobs import Job
 from support.proxy import Proxy
 from support.servers import free_ports
@@ -433,3 +435,64 @@ def test_the_printed_sql_makes_a_working_outbox(project, database):
     with database.session() as session, session.begin():
         bus.dispatch(Job(), transaction=session)
     assert bus.relay() == 1
+
+
+async def test_on_sqlite_a_savepoint_that_comes_first_does_not_commit_its_row(shop, database):
+    bus = shop()
+    for ending, rows in (("rollback", 0), ("commit", 2)):
+        with database.session() as session:
+            with session.begin_nested(), session.begin_nested():
+                bus.dispatch(Note(), transaction=session)
+            getattr(session, ending)()
+        async with AsyncSession(database.async_engine()) as session:
+            async with session.begin_nested():
+                await bus.adispatch(Note(), transaction=session)
+            await getattr(session, ending)()
+        assert database.count() == rows
+
+
+@everywhere
+def test_many_messages_take_few_statements_and_keep_their_order(shop, database, seen):
+    bus, statements = shop(), []
+    event.listen(database.engine, "before_cursor_execute", lambda *args: statements.append(args[2]))
+    notes = [Note(number=n, text="x" * 2_000_000 * (n == 7)) for n in range(400)]
+    with database.engine.begin() as connection:
+        assert bus.dispatch_many([*notes, Inline()], transaction=connection) == 401
+    assert 2 < sum(statement.startswith("INSERT") for statement in statements) < 40
+    work(bus)
+    assert seen == ["inline", *range(400), 9]
+
+
+def test_a_member_that_the_broker_refuses_waits_and_its_batch_goes_on(
+    shop, database, amqp_url, app_name, seen
+):
+    queues = {f"{app_name}.one": {"arguments": {"x-max-length": 2}}}
+    bus = shop(
+        dsn=amqp_url, options={"queue_type": "classic", "queues": queues}, store=database.dsn
+    )
+    members = [Chain([Note(number=n), Note(number=n + 10)]) for n in range(3)]
+    with database.engine.begin() as connection:
+        id = bus.dispatch(Batch(members, then=Note(number=99)), transaction=connection).id
+    bus.relay()
+    assert (bus.stats("outbox")["outbox"].failed, bus.find_batch(id).cancelled) == (1, False)
+    bus.consume(limit=2, concurrency=1)
+    with consuming(bus):
+        wait_until(lambda: 99 in seen)
+    assert sorted(seen) == [0, 1, 2, 10, 11, 12, 99]
+
+
+def test_a_frameworks_transaction_takes_a_dispatch_unless_it_is_told_not_to(shop, database):
+    bus = shop()
+    with database.session() as ambient, database.session() as given:
+        bus.application.ambient_holder = lambda: SessionOrConnection(
+            bus.application.outbox, ambient
+        )
+        assert bus.dispatch(Note()).status is Status.AWAITING_COMMIT
+        assert bus.dispatch_many([Note()]) == 1
+        assert bus.dispatch(Note(), transaction=False).status is Status.SENT
+        bus.dispatch_many([Note()], transaction=False)
+        bus.dispatch(Note(), after_commit=given)
+        given.commit()
+        assert bus.stats("async")["async"].ready == 3
+        ambient.commit()
+    assert database.count() == 2

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from messenger import plans
@@ -10,7 +11,7 @@ from messenger.errors import StoreError
 from messenger.handlers.host import Host
 from messenger.link import Link
 from messenger.loops import call_io, offload_for_caller, run_blocking
-from messenger.outbox.tables import Row, first_sends, shorten_delays
+from messenger.outbox.tables import Outbox, Row, first_sends, shorten_delays
 from messenger.plans import Plan, Send, Sequel
 from messenger.workflows.engine import Engine
 from messenger.workflows.outlets import packet_for
@@ -20,17 +21,27 @@ Errors = Sequence[BaseException | None]
 _NO_SEQUEL = Sequel()
 
 
-class _Impatient(Host):
+class _RelayHost(Host):
+    def __init__(self, outbox: Outbox, home: tuple[Link, str] | None) -> None:
+        super().__init__(offload_for_caller, home)
+        self._outbox = outbox
+
     async def wait(self, seconds: float) -> bool:
         """A row that needs the store waits for it in the table, where it holds up no other."""
         return False
 
+    async def keep(self, member: Send) -> bool:
+        """As a row of its own, so that its batch goes on and no other member is sent again."""
+        write = partial(self._outbox.write, planned=[member])
+        await self.offload(partial(self._outbox.database.transact, write, writes=True))
+        return True
+
 
 class Courier:
-    def __init__(self, engine: Engine, home: tuple[Link, str] | None) -> None:
+    def __init__(self, outbox: Outbox, engine: Engine, home: tuple[Link, str] | None) -> None:
         self._engine = engine
         self._outlets = engine.tools.outlets
-        self._host = _Impatient(offload_for_caller, home)
+        self._host = _RelayHost(outbox, home)
 
     def send(self, rows: list[Row]) -> Errors:
         """How it went for each. It never raises."""

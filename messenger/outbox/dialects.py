@@ -19,7 +19,8 @@ _OUTBOX_TABLE = f"""CREATE TABLE IF NOT EXISTS {OUTBOX} (
 ){{options}}"""
 _INBOX_TABLE = f"""CREATE TABLE IF NOT EXISTS {INBOX} (
     id VARCHAR(32) NOT NULL PRIMARY KEY,
-    expires_at BIGINT NOT NULL{{index}}
+    expires_at BIGINT NOT NULL,
+    additions {{bytes}}{{index}}
 ){{options}}"""
 _ORDER, _ORDER_COLUMNS = f"{OUTBOX}_order", "(app, transport, available_at, id)"
 _EXPIRY, _EXPIRY_COLUMNS = f"{INBOX}_expiry", "(expires_at)"
@@ -45,7 +46,7 @@ def _with_indexes(key: str, bytes: str, options: str = "") -> tuple[str, ...]:
     return (
         _OUTBOX_TABLE.format(key=key, bytes=bytes, index="", options=options),
         f"CREATE INDEX IF NOT EXISTS {_ORDER} ON {OUTBOX} {_ORDER_COLUMNS}",
-        _INBOX_TABLE.format(index="", options=""),
+        _INBOX_TABLE.format(bytes=bytes, index="", options=""),
         f"CREATE INDEX IF NOT EXISTS {_EXPIRY} ON {INBOX} {_EXPIRY_COLUMNS}",
     )
 
@@ -71,7 +72,9 @@ DIALECTS: dict[Kind, Dialect] = {
                 index=f",\n    INDEX {_ORDER} {_ORDER_COLUMNS}",
                 options=_INNODB,
             ),
-            _INBOX_TABLE.format(index=f",\n    INDEX {_EXPIRY} {_EXPIRY_COLUMNS}", options=_INNODB),
+            _INBOX_TABLE.format(
+                bytes="LONGBLOB", index=f",\n    INDEX {_EXPIRY} {_EXPIRY_COLUMNS}", options=_INNODB
+            ),
         ),
         now="(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
         identity="SELECT DATABASE(), @@hostname, @@port",

@@ -49,7 +49,7 @@ class Relay:
         self.settled_at = self.found_empty_at = 0.0
         self._sent = 0
         self._outbox = outbox
-        self._courier = Courier(engine, home)
+        self._courier = Courier(outbox, engine, home)
         self._lease = lease
         self._flights: list[_Flight] = []
         self._down_until: dict[str, float] = {}

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Pool, event
 from sqlalchemy.orm import Session, SessionTransaction
@@ -25,6 +25,7 @@ TRANSACTIONAL = "messenger.transactional"
 _WAITING = "messenger.after_commit"
 
 _same_database: WeakKeyDictionary[Pool, Outbox] = WeakKeyDictionary()
+_doubling: WeakSet[Connection] = WeakSet()
 
 
 class _Cursor:
@@ -72,6 +73,8 @@ class SessionOrConnection(Transaction):
         if _same_database.get(connection.engine.pool) is not self.outbox:
             self._check(connection)
             _same_database[connection.engine.pool] = self.outbox
+        if self.outbox.database.kind == "sqlite":
+            _keep_from_committing_early(connection)
         return work(_Cursor(connection))
 
     def _check(self, connection: Connection) -> None:
@@ -91,6 +94,19 @@ class SessionOrConnection(Transaction):
             f"This transaction is on {where}, and `outbox:` names another database, so no relay "
             "would find the message. Make them the same."
         )
+
+
+def _keep_from_committing_early(connection: Connection) -> None:
+    """Python's `sqlite3` sends no BEGIN before a savepoint, and then to release that commits."""
+    begins_late = getattr(connection.connection, "isolation_level", None) is not None
+    if begins_late and connection.in_nested_transaction() and connection not in _doubling:
+        _doubling.add(connection)
+        event.listen(connection, "release_savepoint", _release_a_double)
+
+
+def _release_a_double(connection: Connection, name: str, _: object) -> None:
+    """SQLite releases the newer of the two, and the older stays until the transaction ends."""
+    connection.exec_driver_sql(f"SAVEPOINT {name}")
 
 
 class _AfterCommit:

@@ -16,6 +16,8 @@ from messenger.plans import ChainPlan, Plan, Send
 _NO_TRANSPORT = "-"
 _ROWS_A_CLAIM = 1000
 _BYTES_A_CLAIM = 8 * 1024 * 1024
+_ROWS_AN_INSERT = 250
+_BYTES_AN_INSERT = 1024 * 1024
 _ROWS_A_PRUNING = 500
 _LONGEST_ERROR = 2000
 
@@ -56,24 +58,39 @@ class Outbox:
         self._app = app or ""
         self._now = now = dialect.now
         self._ours = f"FROM {OUTBOX} {dialect.in_order} WHERE app = ?"
-        self._insert = (
-            f"INSERT INTO {OUTBOX} (app, transport, created_at, available_at, attempts, plan) "
-            f"VALUES (?, ?, {now}, {now}, 0, ?)"
-        )
+        self._new_row = f"(?, ?, {now}, {now}, 0, ?)"
         self._admit = dialect.insert_if_absent.format(
             f"{INBOX} (id, expires_at) VALUES (?, {now} + ?)"
         )
 
-    def write(self, cursor: Cursor, plan: Plan) -> None:
-        first = next(first_sends(plan), None)
-        transport = ",".join(first.transports if first else ())[:LONGEST_NAME] or _NO_TRANSPORT
-        cursor.execute(self._insert, (self._app, transport, plans.dump(Plan, plan)))
+    def write(self, cursor: Cursor, planned: Iterable[Plan]) -> None:
+        rows = [(self._app, _transport_of(plan), plans.dump(Plan, plan)) for plan in planned]
+        while rows:
+            sizes = enumerate(len(row[2]) for row in rows[:_ROWS_AN_INSERT])
+            count = len(list(_fitting(sizes, _BYTES_AN_INSERT)))
+            cursor.execute(
+                f"INSERT INTO {OUTBOX} (app, transport, created_at, available_at, attempts, plan) "
+                f"VALUES {', '.join([self._new_row] * count)}",
+                [value for row in rows[:count] for value in row],
+            )
+            del rows[:count]
 
-    def admit(self, cursor: Cursor, handler: str, id: str, keep: float) -> bool:
-        """Note in the inbox that the handler has had this message. False if it had already."""
-        key = blake2b(repr((self._app, handler, id)).encode(), digest_size=16).hexdigest()
-        cursor.execute(self._admit, (key, int(keep * 1000)))
+    def mark_for(self, handler: str, id: str) -> str:
+        """What says in the inbox that this handler has had this message."""
+        return blake2b(repr((self._app, handler, id)).encode(), digest_size=16).hexdigest()
+
+    def admit(self, cursor: Cursor, mark: str, keep: float) -> bool:
+        """Put it in the inbox. False if it was there already."""
+        cursor.execute(self._admit, (mark, int(keep * 1000)))
         return cursor.rowcount == 1
+
+    def note_additions(self, cursor: Cursor, mark: str, additions: bytes) -> None:
+        cursor.execute(f"UPDATE {INBOX} SET additions = ? WHERE id = ?", (additions, mark))
+
+    def additions(self, cursor: Cursor, mark: str) -> bytes | None:
+        """What the handler added to its chain or batch."""
+        found = fetch(cursor, f"SELECT additions FROM {INBOX} WHERE id = ?", mark)
+        return next((bytes(additions) for (additions,) in found if additions), None)
 
     def begin_writing(self, cursor: Cursor) -> None:
         """On SQLite only a write begins a transaction, and waits for the lock."""
@@ -112,7 +129,7 @@ class Outbox:
                 self._app,
                 transport,
             )
-            if not (ids := list(_fitting(sizes))):
+            if not (ids := list(_fitting(sizes, _BYTES_A_CLAIM))):
                 return []
             self._postpone(ids, lease, cursor)
             columns = f"id, {self._now} - created_at, attempts, plan"
@@ -204,12 +221,17 @@ def shorten_delays(plan: Plan, waited: float) -> None:
         send.delay = max(send.delay - waited, 0)
 
 
-def _fitting(sizes: Iterable[tuple[int, int]]) -> Iterator[int]:
-    total = 0
-    for id, size in sizes:
-        yield id
-        if (total := total + size) >= _BYTES_A_CLAIM:
+def _transport_of(plan: Plan) -> str:
+    first = next(first_sends(plan), None)
+    return ",".join(first.transports if first else ())[:LONGEST_NAME] or _NO_TRANSPORT
+
+
+def _fitting(sizes: Iterable[tuple[int, int]], room: int) -> Iterator[int]:
+    """The first, whatever its size, and as many more as there is room for."""
+    for place, (id, size) in enumerate(sizes):
+        if (room := room - size) < 0 and place:
             return
+        yield id
 
 
 def _among(ids: Sequence[int]) -> str:

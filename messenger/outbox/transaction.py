@@ -1,10 +1,11 @@
 """One of the application's own transactions, as the holder of what is dispatched in it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from messenger.bulk import BulkHolder
 from messenger.envelope import Status
 from messenger.loops import on_caller
 from messenger.outbox.database import Cursor, T
@@ -12,7 +13,7 @@ from messenger.outbox.tables import Outbox
 from messenger.plans import Plan
 
 
-class Transaction(ABC):
+class Transaction(BulkHolder):
     status = Status.AWAITING_COMMIT
     holds_inline = False
     owner: Any
@@ -28,8 +29,9 @@ class Transaction(ABC):
     async def arun(self, work: Callable[[Cursor], T]) -> T:
         return await on_caller(partial(self.run, work))
 
-    async def hold(self, plan: Plan) -> None:
+    async def hold_all(self, plans: list[Plan]) -> None:
         if self.outbox.diversion:
-            self.outbox.diversion(self.owner, plan)
+            for plan in plans:
+                self.outbox.diversion(self.owner, plan)
         else:
-            await self.arun(partial(self.outbox.write, plan=plan))
+            await self.arun(partial(self.outbox.write, planned=plans))

@@ -26,6 +26,7 @@ class OutboxRow(models.Model):  # type: ignore[misc]
 class InboxRow(models.Model):  # type: ignore[misc]
     id = models.CharField(primary_key=True, max_length=32)
     expires_at = models.BigIntegerField()
+    additions = models.BinaryField(null=True)
 
     class Meta:
         db_table = "messenger_inbox"

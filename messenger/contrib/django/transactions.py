@@ -11,6 +11,7 @@ from django.db import connections
 from django.db.transaction import atomic, mark_for_rollback_on_error
 
 from messenger.application import Application
+from messenger.bulk import BulkHolder
 from messenger.contrib.django.connections import is_in_a_loop, keeping_connections
 from messenger.contrib.django.database import DjangoDatabase, QuestionMarkCursor
 from messenger.contrib.transactions import BaseTransactional
@@ -27,7 +28,7 @@ from messenger.plans import Holder, Plan
 _callers_is_open = ContextVar("messenger.django", default=False)
 
 
-class Transactions:
+class Transactions(BulkHolder):
     """The transactions that are open on a thread, as the holder of what it dispatches."""
 
     status = Status.AWAITING_COMMIT
@@ -38,24 +39,28 @@ class Transactions:
         self._alias = alias
         self._application = application
 
-    def holder(self) -> Holder | None:
+    @classmethod
+    def if_open(cls, application: Application, alias: str) -> Holder | None:
         is_open = _callers_is_open.get() if is_in_a_loop() else _in_transaction()
-        return self if is_open else None
+        return cls(application, alias) if is_open else None
 
-    async def hold(self, plan: Plan) -> None:
-        await _on_callers_thread(partial(self._place, plan))
+    async def hold_all(self, plans: list[Plan]) -> None:
+        await _on_callers_thread(partial(self._place, plans))
 
-    def _place(self, plan: Plan) -> None:
+    def _place(self, plans: list[Plan]) -> None:
         outbox, links = self._application.outbox, self._application.links
-        is_queued = any(name in links for send in first_sends(plan) for name in send.transports)
-        open_ones = _in_transaction()
-        if outbox and is_queued and (self._alias in open_ones or not open_ones):
-            run_without_loop(_Atomic(outbox, self._alias).hold(plan))
-        elif open_ones:
-            connections[open_ones[0]].on_commit(partial(self._place, plan))
-        else:
-            with keeping_connections():
-                run_blocking(self._application.code.engine.launch(plan))
+        open_ones, rows = _in_transaction(), []
+        for plan in plans:
+            is_queued = any(name in links for send in first_sends(plan) for name in send.transports)
+            if outbox and is_queued and (self._alias in open_ones or not open_ones):
+                rows.append(plan)
+            elif open_ones:
+                connections[open_ones[0]].on_commit(partial(self._place, [plan]))
+            else:
+                with keeping_connections():
+                    run_blocking(self._application.code.engine.launch(plan))
+        if outbox and rows:
+            run_without_loop(_Atomic(outbox, self._alias).hold_all(rows))
 
 
 class Transactional(BaseTransactional):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -39,7 +40,7 @@ class DjangoBus(Bus):
         application = bus.application
         if connections[alias].vendor in DIALECTS:
             application.use_outbox(DjangoDatabase(alias))
-        application.holders.append(Transactions(application, alias).holder)
+        application.ambient_holder = partial(Transactions.if_open, application, alias)
         application.additions.handlers.extend(_handler_modules())
         application.additions.around_handlers.append(fresh_connections)
         return bus

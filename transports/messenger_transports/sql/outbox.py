@@ -60,7 +60,7 @@ class _ApplicationsFile(SqliteDatabase):
 
     def _open(self, file: str, timeout: float) -> sqlite3.Connection:
         Path(file).parent.mkdir(parents=True, exist_ok=True)
-        return sqlite3.connect(file, timeout, isolation_level=None, check_same_thread=False)
+        return sqlite3.connect(file, timeout=timeout, isolation_level=None, check_same_thread=False)
 
 
 def _open(config: TransportConfig, kind: str) -> tuple[Database, SqlOptions]:

@@ -10,6 +10,7 @@ class Migration(migrations.Migration):  # type: ignore[misc]
             fields=[
                 ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
                 ("expires_at", models.BigIntegerField()),
+                ("additions", models.BinaryField(null=True)),
             ],
             options={
                 "db_table": "messenger_inbox",
