@@ -27,8 +27,8 @@ def ready(bus):
     return bus.stats()["async"].ready
 
 
-def test_a_pause_takes_effect_and_outlives_a_restart(project, durable_dsn, sqlite_dsn):
-    bus = project.configure(durable_dsn, store=sqlite_dsn)
+def test_a_pause_takes_effect_and_outlives_a_restart(project, amqp_url, sqlite_dsn):
+    bus = project.configure(amqp_url, store=sqlite_dsn)
     first = project.start_worker().ready()
     assert "Paused async" in project.run("pause").stdout
     wait_until(lambda: "Paused async" in first.log(), WITHIN)
@@ -42,6 +42,8 @@ def test_a_pause_takes_effect_and_outlives_a_restart(project, durable_dsn, sqlit
     assert sorted((run["number"], run["attempt"]) for run in runs) == [(n, 1) for n in range(20)]
 
 
+# Quorum queues have a test of their own below.
+@pytest.mark.parametrize("short_lease", ["classic", "redis", "postgres"], indirect=True)
 def test_a_paused_worker_hands_back_what_it_holds_and_nothing_is_blamed(
     project, short_lease, sqlite_dsn
 ):
@@ -123,7 +125,7 @@ def test_other_transports_carry_on(project, sqlite_dsn):
     bus.pause("async")
     bus.dispatch(Job(number=1))
     bus.dispatch(Job(number=2), transport="low")
-    project.run("consume", "async", "low", "--stop-when-empty")
+    bus.consume("async", "low", stop_when_empty=True)
     assert [run["number"] for run in project.runs()] == [2]
     assert "Did you mean" in project.error("pause", "lwo")
     assert bus.paused() == ["async"]
@@ -215,9 +217,8 @@ def test_workers_report_themselves_and_their_work(project, durable_dsn, sqlite_d
 
 def test_a_delay_is_not_a_wait(project, durable_dsn, sqlite_dsn):
     bus = project.configure(durable_dsn, store=sqlite_dsn)
-    worker = project.start_worker("--limit", 1).ready()
     bus.dispatch(Job(), delay=1.5)
-    assert worker.process.wait(30) == 0
+    bus.consume(limit=1, time_limit=30)
     totals = [period.total for period in Statistics(bus.application.storage).history()]
     assert sum(total.run.count for total in totals) == 1
     assert max(total.wait.longest for total in totals) < 1.4

@@ -16,6 +16,7 @@ from messenger import (
     Context,
     HandlerTimeout,
     Message,
+    Ref,
     handler,
     provider,
 )
@@ -157,7 +158,8 @@ def test_a_chain_goes_on_past_a_step_that_had_already_committed(shop, database, 
 
 
 @on_two
-def test_an_inline_handler_joins_the_transaction_of_its_caller(shop, database, heard):
+@pytest.mark.parametrize("option", ["transaction", "after_commit"])
+def test_an_inline_handler_joins_the_transaction_of_its_caller(shop, database, heard, option):
     @handler(middleware=[Transactional(database.engine)])
     def place(message: Place, session: Session, context: Context):
         session.add(Order(number=message.number))
@@ -165,10 +167,10 @@ def test_an_inline_handler_joins_the_transaction_of_its_caller(shop, database, h
 
     bus = shop(place, routing={Placed: "async"})
     with database.session() as session:
-        bus.dispatch(Place(), transaction=session)
+        bus.dispatch(Place(), **{option: session})
         session.rollback()
         assert (database.numbers(), database.count()) == ([], 0)
-        bus.dispatch(Place(), transaction=session)
+        bus.dispatch(Place(), **{option: session})
         session.commit()
     work(bus)
     assert (database.numbers(), heard) == ([1, 2], [1])
@@ -295,8 +297,40 @@ def test_a_handler_that_outlives_its_timeout_commits_no_mark_without_its_follow_
     bus.dispatch(Place())
     with pytest.raises(HandlerTimeout):
         work(bus)
-    work(bus)
+    bus.consume(limit=2, time_limit=30)
     assert (database.numbers(), heard) == ([1], [1])
+
+
+def test_an_engine_that_cannot_roll_back_fails_the_message_and_leaves_no_mark(shop, database):
+    engine = database.engine.execution_options(isolation_level="AUTOCOMMIT")
+
+    @handler(middleware=[Transactional(engine)])
+    def place(message: Place): ...
+
+    with pytest.raises(ConfigurationError, match="AUTOCOMMIT"):
+        shop(place).handle(Place())
+    assert database.count("messenger_inbox") == 0
+
+
+def test_an_inline_handler_gets_the_current_row_once_its_callers_transaction_has_ended(
+    shop, database
+):
+    class Raise(Message):
+        order: Ref[Order]
+
+    @handler(middleware=[Transactional(database.engine)])
+    def add_one(message: Raise):
+        message.order.number += 1
+
+    bus = shop(add_one, routing={})
+    with database.session() as session:
+        session.add(order := Order(number=0))
+        session.flush()
+        bus.dispatch(Raise(order=order), transaction=session)
+        bus.dispatch(Chain([Raise(order=order)] * 2), after_commit=session)
+        session.commit()
+    bus.dispatch(Raise(order=order))
+    assert database.numbers() == [4]
 
 
 @on_two

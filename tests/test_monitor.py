@@ -48,11 +48,6 @@ def http():
         yield Endpoint(client)
 
 
-@pytest.fixture(params=["amqp", "redis"])
-def any_dsn(request, dsn_of):
-    return dsn_of(request.param)
-
-
 def test_metrics_count_outcomes_and_times(project, sqlite_dsn, http):
     bus = project.configure(sqlite_dsn, statistics=False)
     sent_at = time.time()
@@ -118,9 +113,15 @@ def test_it_is_not_ready_while_starting_paused_or_stopping(project, dsn_of, http
 
 
 @pytest.mark.parametrize(
-    ("fault", "is_full"),
-    [("refuse", False), ("swallow", False), ("swallow", True)],
-    ids=["refused", "half-open", "half-open with every slot busy"],
+    ("any_dsn", "fault", "is_full"),
+    [
+        ("amqp", "refuse", False),
+        ("amqp", "swallow", True),  # Its connection notices by itself, full or not.
+        ("redis", "refuse", False),
+        ("redis", "swallow", False),
+        ("redis", "swallow", True),
+    ],
+    indirect=["any_dsn"],
 )
 def test_it_is_not_ready_without_its_broker(project, any_dsn, sqlite_dsn, http, fault, is_full):
     options = {} if any_dsn.startswith("amqp") else {"lease": "3s"}

@@ -12,7 +12,7 @@ from secrets import token_hex
 import pytest
 from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from sqlalchemy.orm import scoped_session, sessionmaker
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from messenger import (
     Batch,
@@ -194,6 +194,15 @@ def test_mistakes_in_the_options_and_settings_are_named(shop, database, make_bus
         make_bus(outbox="redis://localhost")
     with pytest.raises(ConfigurationError, match="top-level `name`"):
         Bus(outbox="postgresql://localhost/shop")
+
+
+def test_a_session_with_several_binds_is_told_to_give_its_connection(shop, database):
+    bus = shop()
+    with Session(binds={Order: database.engine}) as session, session.begin():
+        with pytest.raises(RoutingError, match="'mapper': Order"):
+            bus.dispatch(Note(), transaction=session)
+        bus.dispatch(Note(), transaction=session.connection({"mapper": Order}))
+    assert database.count() == 1
 
 
 def test_the_applications_sqlite_file_keeps_its_journal_mode(shop, database):

@@ -19,7 +19,7 @@ from messenger.envelope import being_handled
 from messenger.errors import ConfigurationError
 from messenger.handlers.injection import Values
 from messenger.imports import load
-from messenger.outbox.sessions import TRANSACTIONAL, SessionOrConnection
+from messenger.outbox.sessions import TRANSACTIONAL, SessionOrConnection, UntilCommit
 from messenger.outbox.tables import Outbox
 from messenger.outbox.transaction import Transaction
 from messenger.stamps import HoldStamp
@@ -90,9 +90,12 @@ class Transactional(BaseTransactional):
         return engine
 
     def _session(self, connection: Any, outbox: Outbox, values: Values, is_async: bool) -> Any:
+        blocking = getattr(connection, "sync_connection", connection)
+        if blocking._is_autocommit_isolation():  # The mark would outlive a handler that fails.
+            raise ConfigurationError("Transactional needs an engine that is not in AUTOCOMMIT.")
         # In a savepoint, or a commit by the handler would part the inbox from the follow-ons.
         session = self._makers[is_async](bind=connection, join_transaction_mode="create_savepoint")
-        if session.get_bind() is not getattr(connection, "sync_connection", connection):
+        if session.get_bind() is not blocking:
             raise ConfigurationError(
                 f"{type(session).__name__} chooses its own connections. Give Transactional the "
                 "engine in place of the sessionmaker."
@@ -110,7 +113,7 @@ class Transactional(BaseTransactional):
 def _outer(is_async: bool) -> Any:
     """The session or connection in whose transaction this handler is running inline."""
     hold = (envelope := being_handled.get()) and envelope.last(HoldStamp)
-    if not (hold and isinstance(holder := hold.holder, SessionOrConnection)):
+    if not (hold and isinstance(holder := hold.holder, SessionOrConnection | UntilCommit)):
         return None
     if holder.is_async != is_async:
         raise ConfigurationError(

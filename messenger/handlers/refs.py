@@ -43,6 +43,10 @@ class Table(ABC):
     @abstractmethod
     async def aload(self, parts: tuple[Any, ...], session: Any) -> Any: ...
 
+    def is_stale(self, row: Any) -> bool:
+        """Whether the transaction that it was read in has ended."""
+        return False
+
     def read(self, value: Any) -> Any:
         if isinstance(value, self.model):
             return value
@@ -104,6 +108,12 @@ class _SqlAlchemyTable(Table):
 
         # The identity is known even of a row that has expired, whose attributes take a query.
         return inspect(row).identity or tuple(getattr(row, name) for name in self.key_names)
+
+    def is_stale(self, row: Any) -> bool:
+        from sqlalchemy import inspect
+
+        state = inspect(row)
+        return state.has_identity and not (state.session and state.session.in_transaction())
 
     def parse(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(TypeAdapter.validate_python, self._adapters, parts))

@@ -20,9 +20,10 @@ Found = dict[Key, Any]
 
 
 class Rows:
-    def __init__(self, subject: Subject, session_type: type | None) -> None:
+    def __init__(self, subject: Subject, tables: list[Table], session_type: type | None) -> None:
         self.session_type = session_type
         self._subject = subject
+        self._tables = tables
 
     @classmethod
     def of(cls, subject: Subject, is_async: bool, provided: Iterable[object]) -> "Rows | None":
@@ -30,14 +31,14 @@ class Rows:
         seen: set[type] = set()
         tables = [table for each in subject.message_classes for table in _tables(each, seen)]
         if not any(table.needs_session for table in tables):
-            return cls(subject, None) if tables else None
+            return cls(subject, tables, None) if tables else None
         kinds = ("AsyncSession", "Session") if is_async else ("Session",)
         classes = [each for each in provided if isinstance(each, type)]
         for kind in kinds:
             for each in classes:
                 bases = {(base.__module__.split(".")[0], base.__name__) for base in each.__mro__}
                 if ("sqlalchemy", kind) in bases:
-                    return cls(subject, each)
+                    return cls(subject, tables, each)
         raise ConfigurationError(
             f"{subject.name} takes a message with a Ref, and has no {kinds[0]} to load the row. "
             f"Give it the middleware Transactional, or write a @provider of {kinds[0]}"
@@ -45,21 +46,43 @@ class Rows:
 
     def call(self, invoke: Callable[[Any], Any], given: Any, session: Any) -> Any:
         """`given` is the message, or the list of them."""
-        found = {key: key.__table__.load(key.__parts__, session) for key in _keys(given)}
+        found = {key: key.__table__.load(key.__parts__, session) for key in self._keys(given)}
         if not self._subject.takes_list:
             return invoke(self._filled(given, found))
         whole, missing = self._sort(given, found)
         return _merged(invoke([*whole.values()]) if whole else None, [*whole], missing)
 
     async def acall(self, invoke: Callable[[Any], Any], given: Any, session: Any) -> Any:
-        found = {key: await key.__table__.aload(key.__parts__, session) for key in _keys(given)}
+        keys = self._keys(given)
+        found = {key: await key.__table__.aload(key.__parts__, session) for key in keys}
         if not self._subject.takes_list:
             return await invoke(self._filled(given, found))
         whole, missing = self._sort(given, found)
         return _merged(await invoke([*whole.values()]) if whole else None, [*whole], missing)
 
+    def _keys(self, given: Any) -> list[Key]:
+        keys: list[Key | None] = []
+
+        def note(value: Any) -> Any:
+            keys.append(self._key_to_load(value))
+            return value
+
+        _swap(given, note)
+        return [key for key in dict.fromkeys(keys) if key is not None]
+
+    def _key_to_load(self, value: Any) -> Key | None:
+        """An inline message has the row itself, which will do while a change to it can be saved."""
+        if type(value) is Key:
+            return value
+        for table in self._tables:
+            if isinstance(value, table.model) and table.is_stale(value):
+                return Key(table, table.key_of(value))
+        return None
+
     def _filled(self, message: Any, found: Found) -> Any:
-        def row_of(key: Key) -> Any:
+        def row_of(value: Any) -> Any:
+            if (key := self._key_to_load(value)) is None or key not in found:
+                return value
             if (row := found[key]) is not None:
                 return row
             if self._subject.discards_missing:
@@ -86,23 +109,17 @@ def _merged(errors: Any, places: list[int], missing: dict[int, Any]) -> Any:
     return missing | {original.get(place, -1): error for place, error in (errors or {}).items()}
 
 
-def _keys(value: Any) -> list[Key]:
-    keys: dict[Key, Key] = {}
-    _swap(value, lambda key: keys.setdefault(key, key))
-    return list(keys)
-
-
-def _swap(value: Any, row_of: Callable[[Key], Any]) -> Any:
+def _swap(value: Any, row_of: Callable[[Any], Any]) -> Any:
     """The value itself if it holds no key, and otherwise a copy."""
     kind = type(value)
-    if kind is Key:
+    if kind is Key or hasattr(kind, "__mapper__"):
         return row_of(value)
     if kind in (list, tuple, set, frozenset):
         items = [_swap(item, row_of) for item in value]
         return value if all(map(is_, items, value)) else kind(items)
     if kind is dict:
         return value | changes if (changes := _changes(value.items(), row_of)) else value
-    if is_message_class(kind) and not hasattr(kind, "__mapper__"):
+    if is_message_class(kind):
         fields = ((name, getattr(value, name)) for name in _field_names(kind))
         if changes := _changes(fields, row_of):
             value = copy(value)
@@ -111,7 +128,7 @@ def _swap(value: Any, row_of: Callable[[Key], Any]) -> Any:
     return value
 
 
-def _changes(items: Iterable[tuple[Any, Any]], row_of: Callable[[Key], Any]) -> dict[Any, Any]:
+def _changes(items: Iterable[tuple[Any, Any]], row_of: Callable[[Any], Any]) -> dict[Any, Any]:
     return {name: new for name, old in items if (new := _swap(old, row_of)) is not old}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Pool, event
+from sqlalchemy.exc import UnboundExecutionError
 from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import await_only
 
@@ -69,7 +70,7 @@ class SessionOrConnection(Transaction):
         return result
 
     def _run_on(self, given: Session | Connection, work: Callable[[Cursor], T]) -> T:
-        connection = given.connection() if isinstance(given, Session) else given
+        connection = _connection_of(given) if isinstance(given, Session) else given
         if _same_database.get(connection.engine.pool) is not self.outbox:
             self._check(connection)
             _same_database[connection.engine.pool] = self.outbox
@@ -94,6 +95,16 @@ class SessionOrConnection(Transaction):
             f"This transaction is on {where}, and `outbox:` names another database, so no relay "
             "would find the message. Make them the same."
         )
+
+
+def _connection_of(session: Session) -> Connection:
+    try:
+        return session.connection()
+    except UnboundExecutionError:
+        raise RoutingError(
+            "This session has no one `bind`. Give transaction= its connection to the outbox's "
+            "database, as in session.connection({'mapper': Order})."
+        ) from None
 
 
 def _keep_from_committing_early(connection: Connection) -> None:
@@ -147,13 +158,14 @@ async def _send_all(sends: list[Callable[[], Any]]) -> None:
         raise errors[0]
 
 
-class _UntilCommit:
+class UntilCommit:
     status = Status.AWAITING_COMMIT
     holds_inline = False
 
     def __init__(self, given: Any, launch: Launch) -> None:
-        self._is_async = _is_async(given)
-        self._session: Session = given.sync_session if self._is_async else given
+        self.to_join = given
+        self.is_async = _is_async(given)
+        self._session: Session = given.sync_session if self.is_async else given
         self._launch = launch
 
     async def hold(self, plan: Plan) -> None:
@@ -164,7 +176,7 @@ class _UntilCommit:
             return self._launch(plan)
 
         if _WAITING not in session.info:
-            session.info[_WAITING] = _AfterCommit(session, self._is_async)
+            session.info[_WAITING] = _AfterCommit(session, self.is_async)
         session.info[_WAITING].add(session, send)
 
 
@@ -181,7 +193,7 @@ def until_commit(given: object, launch: Launch, is_blocking: bool) -> Holder:
         )
     if TRANSACTIONAL in session.info:
         return SessionOrConnection(session.info[TRANSACTIONAL], session)
-    return _UntilCommit(session, launch)
+    return UntilCommit(session, launch)
 
 
 def _checked(option: str, given: Any, is_blocking: bool) -> Any:

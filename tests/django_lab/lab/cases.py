@@ -58,6 +58,12 @@ class Case(TransactionTestCase):
         bus.failed.remove(all=True)
         used.clear()
 
+    def tearDown(self):
+        """What a worker's thread has kept would stop Django from dropping the database."""
+        for raw in used:
+            if raw is not connection.connection:
+                raw.close()
+
 
 class Transactions(Case):
     def test_outside_a_transaction_a_message_is_sent_at_once(self):
