@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from messenger.envelope import Envelope, Status, being_handled
-from messenger.errors import HandlerFailed, StoreUnavailable
+from messenger.errors import HandlerFailed, HandlerOverran, StoreUnavailable
 from messenger.events import Event
 from messenger.handlers.guard import Run
 from messenger.handlers.handler import Handler
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
-from messenger.handlers.signals import Discard, release_for
+from messenger.handlers.signals import Discard, Release, release_for
 from messenger.stamps import HandledStamp, ListenerStamp
 from messenger.steps import Amendment
 from messenger.threads import answer_of_coroutine, unwrap
@@ -57,6 +57,9 @@ class Attempt:
         try:
             for handler in handlers:
                 if handler.digest in self.skip or handler in self.successes:
+                    continue
+                if self.errors and any(isinstance(e, HandlerOverran) for e in self.errors.values()):
+                    self.errors[handler] = Release()  # The process is about to end.
                     continue
                 self.runs.append((handler, run := Run(given, self.host, self.in_worker)))
                 try:
