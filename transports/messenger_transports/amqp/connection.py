@@ -110,7 +110,9 @@ class Connection:
         """For calls that the broker may answer by closing the channel, as it does on any error."""
         channel = await self.channel()
         yield channel
-        await channel.close()  # After an error it is closed already.
+        # After an error it is closed already. A close that is cancelled would be sent twice, and
+        # the broker answers that by closing the connection.
+        await close_quietly(channel.close())
 
     async def declare(self, declarations: Iterable[Declaration]) -> None:
         remaining = deque(declarations)
