@@ -385,3 +385,15 @@ def test_an_unusual_django_structure_is_kept_whole(django_mail, deliver):
     got = deliver(from_django(original)).parsed
     assert types(got) == ["multipart/report", "text/plain", "application/octet-stream"]
     assert [leaf[-1] for leaf in leaves(got)] == ["Tëxt", BINARY]
+
+
+def test_a_fake_bus_sends_no_mail(postbox, make_bus):
+    server = postbox()
+    bus = make_bus(mailer=server.dsn())
+    with bus.fake() as fake:
+        bus.dispatch(SendEmail(to=ADA, text="Hello"))
+        bus.handle(SendEmail(to=BOB, text="Hello"))
+        assert fake.drain().handled == 1
+        fake.assert_dispatched(SendEmail, times=2)
+    bus.handle(SendEmail(to=EVE, text="Hello"))
+    assert server.reached == [EVE]

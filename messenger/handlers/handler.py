@@ -41,6 +41,7 @@ class Handler:
         self.name = name
         self.digest = blake2b(name.encode(), digest_size=6).hexdigest()
         self.options = options
+        self.owner = getattr(function, "__self__", None)
         self.retry = options.retry and options.retry.resolved()
         self.message_classes, self._takes_list = _message_classes(function, skip=bool(subscriber))
         is_lifecycle = any(issubclass(each, LifecycleEvent) for each in self.message_classes)

@@ -24,6 +24,8 @@ class Mailer:
     def __init__(self, dsn: str, *, root: Path = Path()) -> None:
         """A relative `cacert` starts at `root`."""
         self._server = Server(dsn, root)
+        self.is_muted = False
+        """Under a fake bus, it does all but talk to the server."""
 
     def __repr__(self) -> str:
         return f"<Mailer {self._server}>"
@@ -39,7 +41,10 @@ class Mailer:
             raise Unrecoverable("The e-mail has no sender. Set one, or from= in the mailer's DSN.")
         email = _completed(email, sender, context.id)
         return_path = parse_address(email.return_path or sender).addr_spec
-        if refused := self._server.send(return_path, email.recipients, *render(email)):
+        parts = render(email)
+        if not self.is_muted and (
+            refused := self._server.send(return_path, email.recipients, *parts)
+        ):
             self._follow_up(email, refused, context)
         return str(find_header(email.headers, "Message-ID"))
 

@@ -12,6 +12,7 @@ from messenger import clock
 from messenger.application import Application
 from messenger.envelope import Envelope
 from messenger.loops import run_blocking
+from messenger.mail import Mailer
 from messenger.steps import Batch, Chain
 from messenger.testing.commits import Commits
 from messenger.testing.drain import Drain, MessagesParked, pass_time
@@ -57,6 +58,10 @@ class Fake:
             if outbox := application.outbox:
                 undo.callback(setattr, outbox, "diversion", outbox.diversion)
                 outbox.diversion = self._commits.hold
+            for handler in code.handlers:
+                if isinstance(mailer := handler.owner, Mailer):
+                    undo.callback(setattr, mailer, "is_muted", mailer.is_muted)
+                    mailer.is_muted = True
             for bus in set(code.dispatchers.values()):
                 undo.callback(bus.follow, policy := bus.policy)
                 own = [each for each in policy.middleware if not isinstance(each, Watcher)]
