@@ -36,6 +36,7 @@ from support.guarded import (
     most_in_a_window,
     start_workers,
 )
+from support.jobs import Job
 from support.proxy import Proxy
 from support.waiting import wait_until
 
@@ -297,6 +298,18 @@ class TestIdempotent:
         bus = make_bus(work, follow)
         bus.dispatch(Report())
         assert (drain(bus).handled, seen) == (1, [1, 2])
+
+    def test_two_types_of_message_do_not_share_a_key(self, make_bus):
+        seen = []
+
+        @handler(middleware=[Idempotent(lambda message: 7)])
+        def note(message: Plain | Job):
+            seen.append(type(message))
+
+        bus = make_bus(note)
+        for message in (Plain(number=1), Job(number=1), Job(number=2)):
+            bus.handle(message)
+        assert seen == [Plain, Job]
 
     async def test_a_caller_cancelled_after_the_handler_holds_the_key_no_longer(self, make_bus):
         is_stuck = asyncio.Event()

@@ -11,6 +11,7 @@ from messenger.handlers.guard import Check, Guard, Run, Seconds, Site, insist, s
 from messenger.handlers.signals import Discard, Release, waiting_for_store
 from messenger.locks import Lock
 from messenger.loops import in_thread
+from messenger.message import wire_name
 from messenger.middleware.keys import Key, bind_key
 from messenger.pipeline import CallNext
 
@@ -76,7 +77,9 @@ class Idempotent(Guard):
             await insist(run.host, mark_done if is_done else lock.arelease)
 
         async def check(envelope: Envelope[Any], call_next: CallNext, run: Run) -> Envelope[Any]:
-            key = key_of(envelope.message) if key_of else envelope.id
+            # One handler may take both an order's placing and its cancelling.
+            message = envelope.message
+            key = f"{wire_name(type(message))} {key_of(message)}" if key_of else envelope.id
             lock = Lock(storage, f"{site.handler} {key}", kind="idempotent")
             if _has(run, lock):
                 return await call_next(envelope)
