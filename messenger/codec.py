@@ -1,16 +1,17 @@
 """Turning an envelope into a JSON body with headers, and back."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, Self
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from messenger import headers as wire
 from messenger.envelope import Envelope
 from messenger.errors import InvalidMessage, MessageTooLarge, UndecodableMessage, describe
-from messenger.message import wire_name
+from messenger.message import is_message_class, wire_name
 from messenger.schema import summarize
 from messenger.stamps import HeadersStamp, LocalStamp, Stamp, UnknownStamp, travelling_stamp_class
 from messenger.transport import Headers
@@ -57,6 +58,10 @@ class Codec:
             for n in nodes
             if n.get("type") in ("model", "dataclass")
         )
+        classes = [n["cls"] for n in nodes if n.get("type") in ("model", "dataclass")]
+        # A class that occurs inside itself is among the definitions.
+        is_flat = len(classes) == 1 and adapter.core_schema["type"] != "definitions"
+        self._inner_classes = () if is_flat else tuple(classes)
 
     def dump(self, message: object) -> bytes:
         """The JSON, proved readable: a dataclass or `model_copy` has had no validation yet."""
@@ -66,7 +71,9 @@ class Codec:
             )
             if _MASK in body or (self._nulls_infinity and b"null" in body):
                 body = self._dump_restoring(message)
-            self.load(body)
+            arrived = self.load(body)
+            if self._inner_classes and any(c.__subclasses__() for c in self._inner_classes):
+                _refuse_lost_fields(message, arrived, self.name)
         except ValidationError as invalid:
             raise InvalidMessage(f"This {self.name} is invalid: {summarize(invalid)}") from None
         except PydanticSerializationError as error:
@@ -101,6 +108,31 @@ def _nodes(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, dict | list | tuple):
         for child in schema.values() if isinstance(schema, dict) else schema:
             yield from _nodes(child)
+
+
+def _refuse_lost_fields(sent: Any, arrived: Any, path: str) -> None:
+    """Pydantic writes a subclass as the class in the annotation, without its own fields."""
+    if is_message_class(type(arrived)) and isinstance(sent, type(arrived)):
+        if lost := _fields(sent) - _fields(arrived):
+            given, declared = type(sent).__name__, type(arrived).__name__
+            raise InvalidMessage(
+                f"{path} is a {given}, and would arrive as a {declared}, without `{min(lost)}`. "
+                f"Annotate it as `{declared} | {given}`, or give it a plain {declared}."
+            )
+        for name in _fields(arrived):
+            one, other = getattr(sent, name, None), getattr(arrived, name, None)
+            _refuse_lost_fields(one, other, f"{path}.{name}")
+    elif isinstance(sent, dict) and isinstance(arrived, dict):
+        _refuse_lost_fields(list(sent.values()), list(arrived.values()), path)
+    elif isinstance(sent, list | tuple) and isinstance(arrived, list | tuple):
+        for index, (one, other) in enumerate(zip(sent, arrived, strict=False)):
+            _refuse_lost_fields(one, other, f"{path}[{index}]")
+
+
+def _fields(value: Any) -> set[str]:
+    if isinstance(value, BaseModel):
+        return {name for name, field in type(value).model_fields.items() if not field.exclude}
+    return {field.name for field in dataclasses.fields(value)}
 
 
 def _restore(plain: Any, written: Any) -> Any:

@@ -405,3 +405,28 @@ class TestDispatchMany:
         with pytest.raises(OSError, match="first 2 messages were dispatched"):
             bus.dispatch_many(orders())
         assert bus.stats()["async"].ready == 2
+
+
+@dataclass
+class Payment:
+    amount: int
+
+
+@dataclass
+class CardPayment(Payment):
+    last_digits: str
+
+
+def test_a_field_that_would_lose_a_subclasss_own_fields_is_refused(make_bus):
+    class Charge(Message):
+        payments: list[Payment]
+
+    class ChargeAny(Message):
+        payments: list[Payment | CardPayment]
+
+    bus, payments = make_bus(), [Payment(1), CardPayment(2, "4242")]
+    with pytest.raises(InvalidMessage, match=r"payments\[1\] is a CardPayment.*`last_digits`"):
+        bus.dispatch(Charge(payments=payments))
+    bus.dispatch(Charge(payments=payments[:1]))
+    bus.dispatch(ChargeAny(payments=payments))
+    assert bus.stats()["async"].ready == 2
