@@ -59,7 +59,13 @@ class Dsn:
 
     def __str__(self) -> str:
         # A lone name before the @ may be a password, as Symfony writes Redis's.
-        user = f"{quote(self.user or '', safe='')}:***@" if self.password else "***@" if self.user else ""
+        user = (
+            f"{quote(self.user or '', safe='')}:***@"
+            if self.password
+            else "***@"
+            if self.user
+            else ""
+        )
         hosts = ",".join(
             (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
             for host, port in ((self.host or "", self.port), *self.other_hosts)
