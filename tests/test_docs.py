@@ -16,8 +16,7 @@ import typer.main
 import yaml
 
 import messenger
-from messenger import Bus, RetryStrategy
-from messenger.cli import app
+from messenger import Bus, RetryStrategy, cli
 from messenger.settings import features, models
 from messenger.transport import TransportOptions
 from support import manual_stand_ins as stand_ins
@@ -54,7 +53,9 @@ BLOCKS = [
     for block in ALL_BLOCKS
     if not any(block.page == page and text in block.code for page, text in NOT_RUN)
 ]
-COMMAND = typer.main.get_command(app)
+COMMANDS = {
+    name: typer.main.get_command(cli._app_for(name)).commands[name] for name in cli.COMMANDS
+}
 
 
 def blocks_in(*languages):
@@ -153,7 +154,8 @@ def command_lines():
 
 @pytest.mark.parametrize("line", list(command_lines()))
 def test_a_sample_command_is_one_that_the_cli_takes(line):
-    command, arguments = COMMAND, shlex.split(line, comments=True)
+    name, *arguments = shlex.split(line, comments=True)
+    command = COMMANDS[name]
     while hasattr(command, "commands"):
         command = command.commands[arguments.pop(0)]
     command.make_context("messenger", arguments)
@@ -240,10 +242,10 @@ def test_the_api_page_shows_only_parameters_that_exist():
         assert set(re.findall(r"(\w+)=", arguments)) <= set(parameters), call
 
 
-def commands(command=COMMAND, path=()):
-    for name, each in command.commands.items():
+def commands(group=COMMANDS, path=()):
+    for name, each in group.items():
         if hasattr(each, "commands"):
-            yield from commands(each, (*path, name))
+            yield from commands(each.commands, (*path, name))
         else:
             yield pytest.param(" ".join((*path, name)), each, id=" ".join((*path, name)))
 
