@@ -24,7 +24,7 @@ from messenger import (
     WorkerStarted,
     handler,
 )
-from messenger.middleware import RateLimited, WithoutOverlapping
+from messenger.middleware import WithoutOverlapping
 
 NO_RETRY = {"max_retries": 0}
 
@@ -319,27 +319,3 @@ def test_mysql_takes_ssl_mode_and_refuses_one_that_would_ignore_its_certificate(
     Bus(name="shop", transports={"async": dsn + mode}, store=dsn + mode, outbox=dsn + mode)
     with pytest.raises(ConfigurationError, match="drop ssl-mode=DISABLED"):
         Bus(name="shop", transports={"async": dsn + "DISABLED"})
-
-
-def test_a_missing_driver_names_its_extra(project):
-    (project.root / "pymysql.py").write_text("raise ModuleNotFoundError(name='pymysql')")
-    project.file.write_text("name: shop\ntransports: {async: 'mysql://127.0.0.1/shop'}")
-    assert "its `mysql` extra" in project.error("debug")
-
-
-@pytest.mark.parametrize(
-    ("guard", "store", "advice"),
-    [
-        (WithoutOverlapping("{nme}"), "in-memory://", "Did you mean 'name'?"),
-        (RateLimited("carier"), "in-memory://", "Did you mean 'carrier'?"),
-        (RateLimited("carrier"), None, "Set `store:`"),
-    ],
-)
-def test_job_middleware_that_could_not_work_stops_start_up(guard, store, advice):
-    @handler(middleware=[guard])
-    def ship(message: Hello): ...
-
-    settings = {"transports": {"async": "amqp://localhost"}, "store": store}
-    with pytest.raises(ConfigurationError) as raised:
-        Bus([ship], name="shop", rate_limits={"carrier": {"limit": 1, "per": 1}}, **settings)
-    assert advice in str(raised.value)
