@@ -11,7 +11,7 @@ from time import perf_counter
 from messenger.envelope import new_id
 from messenger.errors import MessengerError
 from messenger.loops import acall_io
-from messenger.threads import wait_for_event
+from messenger.threads import Answer, wait_for_event
 from messenger.transport import Delivery, Packet
 from messenger.worker.feed import Feed
 from messenger.worker.limits import Limits
@@ -63,6 +63,7 @@ class Runner:
         self._finish = finish
         self._fail = fail
         self._taken_back = TakenBack()
+        self._together: dict[asyncio.Future[Answer], list[tuple[Lane, Delivery, Outcome]]] = {}
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
 
@@ -174,7 +175,12 @@ class Runner:
         outcome.seconds = perf_counter() - started
         if reason := self._limits.count(outcome, lane.feed):
             self._finish(reason)
-        if outcome.successors or outcome.steps or delivery.lost:
+        if outcome.shortcut and len(outcome.steps) == 1:
+            if outcome.shortcut not in self._together:
+                self._together[outcome.shortcut] = []
+                self._spawn(self._settle_together(outcome.shortcut), lane, delivery)
+            self._together[outcome.shortcut].append((lane, delivery, outcome))
+        elif outcome.successors or outcome.steps or delivery.lost:
             # This waits, so do it in a task that no handler can cancel.
             settling = self._spawn(self._settle(lane, delivery, outcome), lane, delivery)
             if outcome.keeps_slot:
@@ -182,6 +188,15 @@ class Runner:
         else:
             self._acknowledge(lane, delivery, outcome)
         return self.slots.give()
+
+    async def _settle_together(self, shortcut: asyncio.Future[Answer]) -> None:
+        is_enough, _ = await asyncio.shield(shortcut)
+        for lane, delivery, outcome in self._together.pop(shortcut):
+            if is_enough and not delivery.lost:
+                outcome.steps.clear()
+                self._acknowledge(lane, delivery, outcome)
+            else:
+                self._spawn(self._settle(lane, delivery, outcome), lane, delivery)
 
     async def _settle(self, lane: Lane, delivery: Delivery, outcome: Outcome) -> None:
         """Acknowledge only once all that follows is recorded. Until then, hold the delivery."""

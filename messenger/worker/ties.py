@@ -71,19 +71,18 @@ class Ties:
             return
         if key := self._state.unique:
             await insist(self._host, partial(self._engine.uniques.free, key, outcome.id))
-        if self._sequel.waits:
-            outcome.steps.append(partial(self._move_on, outcome, park))
-            # Its failure may cancel the batch, and the next in line must find that out.
-            outcome.keeps_slot = outcome.kind is Kind.FAILED
+        if not (sequel := self._sequel).waits:
+            return
+        outcome.steps.append(partial(self._move_on, outcome, park))
+        if outcome.kind is Kind.FAILED:
+            outcome.keeps_slot = True  # It may cancel the batch, and the next must find that out.
+        elif not (sequel.chains or self._is_skipped):
+            assert sequel.batch is not None and sequel.member is not None
+            outcome.shortcut = self._tally.join(sequel.batch, (sequel.member, Mark.SUCCEEDED, None))
 
     async def _move_on(self, outcome: Outcome, park: Callable[[MessengerError], None]) -> None:
         sequel = self._sequel
-        if not sequel.chains and outcome.kind is not Kind.FAILED and not self._is_skipped:
-            assert sequel.batch is not None and sequel.member is not None
-            sheet = await self._tally.count(sequel.batch, (sequel.member, Mark.SUCCEEDED, None))
-            if sheet and sheet.due:
-                await self._launcher(outcome).pay(sheet)
-        elif outcome.error is not None:
+        if outcome.error is not None:
             error = describe(outcome.error)
             failure = Failure(
                 id=outcome.id, type=outcome.type, error=error, attempts=outcome.attempt
