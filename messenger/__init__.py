@@ -137,12 +137,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "admin": ("Stats"),
-    "batch_status": ("BatchStatus"),
-    "bulk": ("DispatchManyError Refusal"),
-    "bus": ("Bus"),
-    "cache": ("Cache"),
-    "envelope": ("Envelope Status"),
+    "admin": "Stats",
+    "batch_status": "BatchStatus",
+    "bulk": "DispatchManyError Refusal",
+    "bus": "Bus",
+    "cache": "Cache",
+    "envelope": "Envelope Status",
     "errors": (
         "BatchError ConfigurationError HandlerFailed HandlerTimeout InvalidMessage "
         "LockTimeout MessageRejected MessageTooLarge MessengerError NoHandler "
@@ -153,22 +153,22 @@ _HOMES = {
         "Event LifecycleEvent MessageEvent MessageFailed MessageHandled MessageReceived "
         "MessageRetried MessageSent WorkerStarted WorkerStopped"
     ),
-    "failed": ("FailedMessage ReplayReport"),
-    "handlers.context": ("Context"),
-    "handlers.decorators": ("handler provider"),
-    "handlers.refs": ("ModelNotFound Ref"),
-    "handlers.signals": ("Discard Release Unrecoverable"),
-    "locks": ("Lock"),
-    "message": ("Message"),
-    "pipeline": ("CallNext Middleware"),
-    "retry": ("RetryStrategy"),
+    "failed": "FailedMessage ReplayReport",
+    "handlers.context": "Context",
+    "handlers.decorators": "handler provider",
+    "handlers.refs": "ModelNotFound Ref",
+    "handlers.signals": "Discard Release Unrecoverable",
+    "locks": "Lock",
+    "message": "Message",
+    "pipeline": "CallNext Middleware",
+    "retry": "RetryStrategy",
     "stamps": (
         "DelayStamp Failure HandledStamp HeadersStamp LocalStamp QueueStamp ReceivedStamp "
         "RoutingKeyStamp SentStamp Stamp TransportStamp"
     ),
-    "steps": ("Batch Chain Step"),
-    "worker.limits": ("Summary"),
-    "worker.worker": ("Worker"),
+    "steps": "Batch Chain Step",
+    "worker.limits": "Summary",
+    "worker.worker": "Worker",
 }
 
 if not TYPE_CHECKING:
