@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from support.hazards import HANDLERS, Quit
 from support.jobs import Job
 from support.waiting import wait_until
 
@@ -70,6 +71,19 @@ def test_the_supervisor_ends_when_its_children_find_nothing_left(project, sqlite
     project.configure(sqlite_dsn).dispatch_many(Job(number=n) for n in range(20))
     project.run("consume", "--processes", 2, "--stop-when-empty")
     assert sorted(run["number"] for run in project.runs()) == list(range(20))
+
+
+def test_a_drain_sees_through_what_a_dead_child_held_whatever_its_exit_code(project, sqlite_dsn):
+    bus = project.configure(sqlite_dsn, {"lease": "1s"}, handlers=HANDLERS)
+    bus.dispatch(Quit())
+    project.run("consume", "--processes", 1, "--stop-when-empty")
+    assert [parked.type for parked in bus.failed.show()] == ["quit"]
+
+
+def test_a_drain_whose_children_cannot_start_fails(project):
+    project.configure("redis://127.0.0.1:1")
+    done = project.run("consume", "--processes", 2, "--stop-when-empty", check=False)
+    assert (done.returncode, done.stderr.count("Error: ")) == (1, 2)
 
 
 def test_a_mistake_in_the_settings_starts_no_children(project, sqlite_dsn):

@@ -100,7 +100,6 @@ def consume(
     """
     born = clock.ticks()  # Before the handlers are imported: a deploy may be replacing them.
     in_seconds = partial(parse_duration, bare_unit=1)
-    grace_seconds = parsed("--grace", in_seconds, grace) or 0
     options = WorkerOptions(
         concurrency=concurrency,
         queues=[name.strip() for names in queues or () for name in names.split(",")],
@@ -109,7 +108,7 @@ def consume(
         memory_limit=parsed("--memory-limit", parse_size, memory_limit),
         failure_limit=failure_limit,
         stop_when_empty=stop_when_empty,
-        grace=grace_seconds,
+        grace=parsed("--grace", in_seconds, grace) or 0,
     )
     process = WorkerProcess()
     # Nothing is held yet, so a stop while the handlers are being imported is a clean one.
@@ -128,10 +127,10 @@ def consume(
             gc.freeze()  # What is loaded by now stays, so spare the collector from walking it.
             raise typer.Exit(process.run(worker))
     stop_signals = bus.application.settings.stop_signals
-    supervisor = Supervisor(processes or 1, grace_seconds, stop_signals, monitor)
+    supervisor = Supervisor(processes or 1, worker, stop_signals, monitor)
     if reload:
         supervisor.reload_on_changes(bus.application.origin.root)
-    supervisor.run()
+    raise typer.Exit(supervisor.run())
 
 
 def _parse_address(text: str) -> tuple[str, int]:

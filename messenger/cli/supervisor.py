@@ -3,18 +3,28 @@
 import logging
 import os
 import signal
+import socket
 import subprocess
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from messenger.cli.process import LIFELINE_VARIABLE, REPLACE_ME, UPLINK_VARIABLE, own_command
+from messenger.cli.process import (
+    AWAITED_VARIABLE,
+    LIFELINE_VARIABLE,
+    NEVER_STARTED,
+    REPLACE_ME,
+    UPLINK_VARIABLE,
+    own_command,
+)
 from messenger.errors import ConfigurationError
 from messenger.operations.uplink import Downlink
+from messenger.worker.worker import Worker
 
 if TYPE_CHECKING:
     from messenger.operations.monitor import Monitor
@@ -28,16 +38,19 @@ _WATCHED = (".py", ".yaml", ".yml", ".env")
 
 
 class _Child:
-    def __init__(self, events: "SimpleQueue[object]", monitor: "Monitor | None") -> None:
+    def __init__(
+        self, events: "SimpleQueue[object]", monitor: "Monitor | None", awaited: float
+    ) -> None:
         self.started = monotonic()
         self.kill_at: float | None = None
         # Not a signal: systemd and Ctrl-C signal every process, and a second one means "now".
-        theirs, self._lifeline = os.pipe()
-        pipes = {LIFELINE_VARIABLE: theirs}
+        theirs, self._lifeline = socket.socketpair()
+        pipes = {LIFELINE_VARIABLE: theirs.detach()}
         if monitor:
             ours, pipes[UPLINK_VARIABLE] = os.pipe()
             monitor.workers[self] = Downlink(ours, monitor.add).vitals
         environment = os.environ | {name: str(pipe) for name, pipe in pipes.items()}
+        environment[AWAITED_VARIABLE] = str(awaited)
         self.process = subprocess.Popen(own_command(), env=environment, pass_fds=[*pipes.values()])
         for pipe in pipes.values():
             os.close(pipe)
@@ -46,7 +59,14 @@ class _Child:
     def stop(self, grace: float) -> None:
         if self.kill_at is None:
             self.kill_at = monotonic() + grace + _TIME_TO_EXIT
-            os.close(self._lifeline)
+            with suppress(OSError):  # It has just exited.
+                self._lifeline.shutdown(socket.SHUT_WR)
+
+    def last_words(self) -> bytes:
+        """Once it has exited. One that was killed has none."""
+        with self._lifeline, suppress(OSError):  # A process that it forked may hold the other end.
+            return self._lifeline.recv(100, socket.MSG_DONTWAIT).partition(b"\n")[0]
+        return b""
 
     def _report_exit(self, events: "SimpleQueue[object]") -> None:
         self.process.wait()
@@ -62,11 +82,16 @@ class _Place:
 
 class Supervisor:
     def __init__(
-        self, processes: int, grace: float, stop_signals: Sequence[int], monitor: "Monitor | None"
+        self, processes: int, model: Worker, stop_signals: Sequence[int], monitor: "Monitor | None"
     ) -> None:
+        """The children will each run a worker like `model`."""
         self._monitor = monitor
         self._places = [_Place() for _ in range(processes)]
-        self._grace = grace
+        self._grace = model.limits.grace
+        self._until_empty = model.limits.when_empty
+        self._lease = model.longest_lease
+        self._awaited = 0.0
+        self._exit_code = 0
         self._stop_signals = stop_signals
         self._events: SimpleQueue[object] = SimpleQueue()
         self._is_stopping = False
@@ -94,7 +119,8 @@ class Supervisor:
         self._watcher = threading.Thread(target=watch, daemon=True)
         self._watcher.start()
 
-    def run(self) -> None:
+    def run(self) -> int:
+        """Gives the exit code."""
         for number in {*self._stop_signals, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}:
             signal.signal(number, lambda number, _: self._events.put(number))
         while self._places:
@@ -109,13 +135,14 @@ class Supervisor:
         if self._watcher:
             self._done.set()
             self._watcher.join()
+        return self._exit_code
 
     def _tend(self) -> float:
         """Start and kill what is due, and give the time until more is."""
         now, due = monotonic(), [monotonic() + 60]
         for place in self._places:
             if place.child is None and place.start_at <= now:
-                place.child = _Child(self._events, self._monitor)
+                place.child = _Child(self._events, self._monitor, self._awaited)
                 logger.info("Started the worker process %d.", place.child.process.pid)
             elif place.child is None:
                 due.append(place.start_at)
@@ -150,11 +177,15 @@ class Supervisor:
     def _on_exit(self, child: _Child) -> None:
         [place] = [place for place in self._places if place.child is child]
         code, was_asked = child.process.returncode, child.kill_at is not None
-        child.stop(0)
-        place.child = None
+        place.child, words = None, child.last_words()
         if self._monitor:
             del self._monitor.workers[child]
-        if self._is_stopping or (code == 0 and not was_asked):
+        if words != NEVER_STARTED:
+            self._awaited = max(self._awaited, float(words or monotonic() + self._lease))
+        # A handler can exit with any code, so it takes last words too.
+        is_done = words and (code == 0 or (code == 1 and words == NEVER_STARTED))
+        if self._is_stopping or (self._until_empty and is_done and not was_asked):
+            self._exit_code |= 0 if self._is_stopping else code
             self._places.remove(place)
             return
         has_died = code != REPLACE_ME and not was_asked

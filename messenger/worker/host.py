@@ -28,10 +28,12 @@ class WorkerHost(Host):
         slots: Slots,
         timekeeper: Timekeeper,
         source: Source,
+        is_trial: bool,
     ) -> None:
         super().__init__(pool.run, (source.link, source.queue))
         self.timeout = source.timeout
         self._feed = feed
+        self._is_trial = is_trial
         self._pool = pool
         self._slots = slots
         self._timekeeper = timekeeper
@@ -57,6 +59,8 @@ class WorkerHost(Host):
 
     async def gather(self, name: str, size: int, wait: float, message: Any, run: RunGroup) -> Any:
         """A list runs in one slot: that of the message which fills it, or else of its first."""
+        if self._is_trial:  # It runs alone, so there is nothing to wait for.
+            return await super().gather(name, size, wait, message, run)
         self._feed.hold_at_least(2 * size)
         if (group := self._groups.get(name)) is None:
             group = self._groups[name] = _Group(asyncio.get_running_loop().create_future())

@@ -79,15 +79,21 @@ class Limits:
         self._since = self._since or monotonic()
         return None if self._seconds is None else self._since + self._seconds - monotonic()
 
+    @property
+    def awaited(self) -> float:
+        """Until when something may yet come back, that `stop_when_empty` has to see through."""
+        return max(self._awaited_retries.values(), default=0)
+
+    def await_until(self, instant: float) -> None:
+        self._awaited_retries[None, ""] = max(instant, self.awaited)
+
     def spent(self) -> dict[str, Any]:
         """For the process that replaces this one to `resume`."""
-        awaited = max(self._awaited_retries.values(), default=0)
-        return {"counts": self._counts, "since": self._since, "awaited": awaited}
+        return {"counts": self._counts, "since": self._since}
 
     def resume(self, spent: dict[str, Any]) -> None:
         self._counts.update({Kind(kind): count for kind, count in spent["counts"].items()})
         self._started, self._since = self._counts.total(), spent["since"]
-        self._awaited_retries[None, ""] = spent["awaited"]
 
     def count_start(self) -> str | None:
         self._started += 1
@@ -117,7 +123,7 @@ class Limits:
         """True if every queue was seen empty after the last thing that could have added to one."""
         if any(feed.held for feed in feeds):
             return False
-        last_change = max([feed.settled_at for feed in feeds] + [*self._awaited_retries.values()])
+        last_change = max(self.awaited, *(feed.settled_at for feed in feeds))
         return all(feed.found_empty_at > last_change for feed in feeds)
 
     def summary(self) -> Summary:

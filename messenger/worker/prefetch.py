@@ -29,6 +29,8 @@ class Prefetch:
     def received(self, count: int, size: int) -> None:
         # Large messages count at once; it takes a run of small ones to forget them.
         self._message_bytes = max(size / count, self._message_bytes * 0.9)
+        if self.window * self._message_bytes > _MOST_BYTES:
+            self._resize(self.window)
 
     def finished(self, count: int) -> None:
         self._finished += count
@@ -36,9 +38,11 @@ class Prefetch:
         if elapsed < _SECONDS_OF_WORK and self._finished < 2 * self.window:
             return
         wanted = self._finished * _SECONDS_OF_WORK / max(elapsed, 1e-3)
-        most = min(_MOST_MESSAGES, _MOST_BYTES / (self._message_bytes + 1))
         # A broker that pushes pays for each change, so move in powers of two and shrink late.
-        if wanted >= 2 * self.window or wanted < self.window / 4 or self.window > most:
-            affordable = int(min(wanted, most, 8 * self.window))
-            self.window = max(self._least, 1 << affordable.bit_length() >> 1)
+        if wanted >= 2 * self.window or wanted < self.window / 4:
+            self._resize(min(wanted, 8 * self.window))
         self._finished, self._since = 0, monotonic()
+
+    def _resize(self, wanted: float) -> None:
+        affordable = int(min(wanted, _MOST_MESSAGES, _MOST_BYTES / (self._message_bytes + 1)))
+        self.window = max(self._least, 1 << affordable.bit_length() >> 1)

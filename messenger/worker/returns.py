@@ -52,6 +52,31 @@ def recounted_suspect(delivery: Delivery, id: str, queue: str) -> Packet | None:
     return Packet(id, delivery.body, headers, suspect_queue(queue))
 
 
+def costly_counts(is_suspect: bool, in_order: bool, spare_all: bool) -> range:
+    """The counts of crashes at which a clean hand-back must not add one.
+
+    A copy goes to the back of its queue, so it is sent only to keep a message from becoming a
+    suspect or, where the order was promised, from being parked.
+    """
+    if is_suspect:
+        return range(PARK_AT - 1 if in_order else 0, PARK_AT)
+    return range(0) if in_order else range(0 if spare_all else SUSPECT_AT - 1, SUSPECT_AT)
+
+
+def uncharged_copy(delivery: Delivery, queue: str, costly: range) -> Packet | None:
+    """What to send in place of releasing a delivery, if anything."""
+    if not delivery.id or delivery.lost or delivery.problem:
+        return None
+    try:
+        state = wire.read_state(delivery.headers)
+    except UndecodableMessage:
+        return None
+    if (count := crashes(delivery, state)) not in costly:
+        return None
+    headers = wire.with_state(delivery.headers, state.but(crashes=count))
+    return Packet(delivery.id, delivery.body, headers, queue)
+
+
 class TakenBack:
     """What the broker took from this worker while it lived, so as not to blame or repeat it."""
 

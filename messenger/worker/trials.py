@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 
 from messenger.errors import TransportError
 from messenger.loops import acall_io
@@ -19,6 +20,7 @@ _LOOK_PATIENCE = 2.0
 
 class Trials:
     def __init__(self, runner: Runner, trial_lane: Callable[[Lane], Lane]) -> None:
+        self.looked_at = 0.0
         self._runner = runner
         self._trial_lane = trial_lane
         self._is_due = asyncio.Event()
@@ -36,12 +38,13 @@ class Trials:
         leases = [lane.feed.link.transport.lease or _LOOK_INTERVAL for lane in runner.lanes]
         while not runner.slots.is_closed:
             await wait_for_event(self._is_due, min(_LOOK_INTERVAL, *leases))
-            was_due = self._is_due.is_set()
+            was_due, started = self._is_due.is_set(), monotonic()
             self._is_due.clear()
             for lane in runner.lanes:
                 if await acall_io(lane.feed.is_open_for_work()) and await _has_suspects(lane):
                     with runner.holding(), suppress(TransportError):
                         await self._try_suspects(lane)
+            self.looked_at = started
             runner.holds -= was_due
             runner.fill()
 

@@ -5,13 +5,14 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from math import inf
 from time import monotonic
 from types import FrameType
 
 from messenger.admin import risks
-from messenger.errors import TransportError
+from messenger.errors import TransportError, TransportUnavailable
 from messenger.events import LifecycleEvent, WorkerStarted, WorkerStopped
 from messenger.loops import acall_io, new_event_loop, start_io
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
@@ -34,6 +35,10 @@ EMPTY = "nothing left to do"
 _TIME_TO_CANCEL = 1.0
 _TIME_TO_RECORD = 15.0
 _TIME_TO_EXIT = 3.0
+_PAUSE_BETWEEN_CONNECTS = 1.0
+
+Deadline = Callable[[], float | None]
+"""Asked again whenever something changes."""
 
 
 class Worker:
@@ -51,6 +56,8 @@ class Worker:
         self.limits = limits
         self.end_process_within: Callable[[float], None] = lambda seconds: None
         """Set by whoever owns the process. It is called from any thread."""
+        self.waits_for_broker = False
+        """Set it if this worker carries on from another: a broker that is down is an outage."""
         self._workshop = workshop
         self.chores = dict(chores)
         """Add to these, and to `observers` and `farewells`, before it runs."""
@@ -76,6 +83,11 @@ class Worker:
         """How many of its slots are taken."""
         free = max(self._runner.slots.free, 0) if self.has_started else self.limits.concurrency
         return self.limits.concurrency - free
+
+    @property
+    def longest_lease(self) -> float:
+        """By this long after its death, all that it held is back in the queues."""
+        return max(source.link.transport.lease or 0 for source in self.sources)
 
     def run(self) -> Summary:
         """Block until it stops. On the main thread, SIGTERM and SIGINT stop it cleanly.
@@ -138,6 +150,11 @@ class Worker:
                 start_io(feed.stop())
         self._wake()
 
+    async def abandon(self) -> None:
+        """On the I/O loop, just before the process ends with its handlers' loop still blocked."""
+        feeds = [feed for feed in self._open_feeds() if feed.held]
+        await asyncio.gather(*(feed.give_up(list(feed.held)) for feed in feeds))
+
     def _assemble(self) -> None:
         self._runner = Runner(self.limits, self.finish, self._fail, self.observers)
         self._timekeeper = Timekeeper(lambda: self.stop(OVERRAN), self._on_blocked)
@@ -152,31 +169,61 @@ class Worker:
 
         async def connect() -> None:
             for feed in self.feeds:
-                await acall_io(feed.open())
+                await self._open(feed)
             for link in dict.fromkeys(source.link for source in self.sources):
                 with suppress(TransportError):  # It has connected, so this is an outage.
                     for risk in await acall_io(risks(link)):
                         logger.warning("%s", risk)
 
         self._on_wakeup()
-        connecting = asyncio.create_task(connect())
-        connecting.add_done_callback(lambda _: self._runner.changed.set())
-        try:
-            while not (connecting.done() or self.limits.reason):
-                self._runner.changed.clear()
-                await self._runner.changed.wait()
-        finally:
-            connecting.cancel()
+        connecting = await self._run_until(connect(), lambda: 0 if self.limits.reason else None)
         if connecting.done():
             connecting.result()
+        if not self.limits.reason:
             queues = ", ".join(feed.queue for feed in self.feeds)
             logger.info("Consuming %s, %d at a time.", queues, self.limits.concurrency)
             await self._announce(WorkerStarted(transports=self.transports))
             self._trying = asyncio.create_task(self._try_suspects())
             self._doing.start(self.chores)
 
-    async def _announce(self, event: LifecycleEvent) -> None:
-        await self._workshop.engine.tools.lifecycle.announce(event, self._hosts[0])
+    async def _open(self, feed: Feed) -> None:
+        is_first = True
+        while True:
+            try:
+                return await acall_io(feed.open())
+            except TransportUnavailable as error:
+                if not self.waits_for_broker:
+                    raise
+                if is_first:
+                    logger.warning("Lost %s, and will keep trying. %s", feed.queue, error)
+                is_first = False
+            if (left := self.limits.seconds_left()) is not None and left <= 0:
+                return self.finish("time limit reached")
+            await asyncio.sleep(_PAUSE_BETWEEN_CONNECTS)
+
+    async def _announce(self, event: LifecycleEvent, patience: float = inf) -> None:
+        """A listener that hangs gets no longer than a handler would."""
+        started = monotonic()
+
+        def deadline() -> float | None:
+            end = min(started + patience, self._give_up_at or inf)
+            return None if end == inf else max(end, started + _TIME_TO_CANCEL)
+
+        telling = self._workshop.engine.tools.lifecycle.announce(event, self._hosts[0])
+        if not (await self._run_until(telling, deadline)).done():
+            self._hosts[0].has_given_up = True
+            logger.warning("A listener of %s has not returned.", type(event).__name__)
+
+    async def _run_until(
+        self, work: Coroutine[None, None, None], deadline: Deadline
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._runner.changed.set())
+        try:
+            await self._wait_until(task.done, deadline)
+        finally:
+            task.cancel()
+        return task
 
     async def _try_suspects(self) -> None:
         try:
@@ -196,14 +243,23 @@ class Worker:
         )
 
     def _lane(self, source: Source, feed: Feed, is_trial: bool = False) -> Lane:
-        host = WorkerHost(feed, self._pool, self._runner.slots, self._timekeeper, source)
+        host = WorkerHost(feed, self._pool, self._runner.slots, self._timekeeper, source, is_trial)
         self._hosts.append(host)
         return Lane(feed, Processor(source, self._workshop, host, is_trial=is_trial), is_trial)
 
     def _trial_lane(self, lane: Lane) -> Lane:
         source = lane.processor.source
         queue = suspect_queue(source.queue)
-        feed = Feed(source.link, queue, self._wake, slots=1, limit=1, watch_for_empty=True)
+        slots = self.limits.concurrency
+        feed = Feed(
+            source.link,
+            queue,
+            self._wake,
+            slots=slots,
+            limit=1,
+            has_suspects=True,
+            watch_for_empty=True,
+        )
         del self._hosts[len(self.sources) :]
         return self._lane(source, feed, is_trial=True)
 
@@ -222,7 +278,10 @@ class Worker:
                 self._fail(feed.crash)
         runner.fill()
         if self.limits.when_empty and not runner.holds and self._is_all_empty():
-            self.limits.reason = self.limits.reason or EMPTY
+            if self._trials.looked_at < self.limits.awaited:
+                self._trials.look_now()
+            else:
+                self.limits.reason = self.limits.reason or EMPTY
         if self.limits.reason is not None:
             runner.slots.close()
             runner.stopping.set()
@@ -264,16 +323,18 @@ class Worker:
             await self._wait_for_tasks(lambda: deadline)
         await asyncio.gather(*(acall_io(feed.close()) for feed in self._open_feeds()))
         if self._trying and not overrunning:
-            reason = self.limits.reason or ""
-            await self._announce(WorkerStopped(transports=self.transports, reason=reason))
+            stopped = WorkerStopped(transports=self.transports, reason=self.limits.reason or "")
+            await self._announce(stopped, self.limits.grace)
         await asyncio.to_thread(self._doing.join, self.farewells if self._trying else ())
         self._timekeeper.close()
         self._pool.close()
 
-    async def _wait_for_tasks(
-        self, deadline: Callable[[], float | None], sparing: Container[object] = ()
-    ) -> bool:
-        while any(task not in sparing for task in self._runner.tasks):
+    async def _wait_for_tasks(self, deadline: Deadline, sparing: Container[object] = ()) -> bool:
+        tasks = self._runner.tasks
+        return await self._wait_until(lambda: all(task in sparing for task in tasks), deadline)
+
+    async def _wait_until(self, is_so: Callable[[], bool], deadline: Deadline) -> bool:
+        while not is_so():
             if (end := deadline()) is not None and end <= monotonic():
                 return False
             self._runner.changed.clear()
@@ -286,9 +347,9 @@ class Worker:
             host.has_given_up = True
         held = {task: self._runner.tasks[task] for task in tasks if task.cancel()}
         await asyncio.wait(tasks, timeout=_TIME_TO_CANCEL)
-        for task, (lane, delivery) in held.items():
-            if task.cancelled() or not task.done():
-                lane.feed.release(delivery)
+        left = [each for task, each in held.items() if task.cancelled() or not task.done()]
+        for feed in self._open_feeds():
+            await acall_io(feed.give_up([each for lane, each in left if lane.feed is feed]))
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
