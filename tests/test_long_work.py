@@ -151,30 +151,51 @@ def test_a_worker_inside_another_program_raises_when_it_cannot_stop_a_handler(ma
     assert (len(bus.failed.show()), failures) == (1, [Task()])
 
 
-@pytest.mark.xdist_group("private_rabbit")
-def test_rabbitmqs_consumer_timeout_repeats_no_job_and_hurts_no_delay(project, private_rabbit):
+@pytest.fixture
+def impatient_rabbit(private_rabbit):
     def set_timeout(timeout, tick):
-        private_rabbit.ctl(
-            "eval",
-            f"application:set_env(rabbit, consumer_timeout, {timeout}), "
-            f"application:set_env(rabbit, channel_tick_interval, {tick}).",
-        )
+        settings = f"{{consumer_timeout, {timeout}}}, {{channel_tick_interval, {tick}}}"
+        private_rabbit.ctl("eval", f"application:set_env([{{rabbit, [{settings}]}}]).")
 
     set_timeout(1000, 200)
-    try:
-        bus = project.configure(private_rabbit.url)
-        bus.setup()
-        worker = project.start_worker().ready()
-        bus.dispatch(LongSleep(seconds=5))
-        due = time.time() + 3
-        bus.dispatch(Job(number=3), delay=3)
-        worker.wait_for_log("consumer_timeout")
-        bus.dispatch(Job(number=2))
-        worker.wait_for_log("handled   long_sleep")
-        wait_until(lambda: {2, 3} <= set(numbers(project)), describe=worker.log)
-        worker.stop()
-    finally:
-        set_timeout(1800000, 60000)
+    yield private_rabbit
+    set_timeout(1_800_000, 60_000)
+
+
+@pytest.mark.xdist_group("private_rabbit")
+def test_rabbitmqs_consumer_timeout_repeats_no_job_and_hurts_no_delay(project, impatient_rabbit):
+    bus = project.configure(impatient_rabbit.url)
+    bus.setup()
+    worker = project.start_worker().ready()
+    bus.dispatch(LongSleep(seconds=5))
+    due = time.time() + 3
+    bus.dispatch(Job(number=3), delay=3)
+    worker.wait_for_log("`consumer_timeout`. Raise that in rabbitmq.conf")
+    bus.dispatch(Job(number=2))
+    worker.wait_for_log("handled   long_sleep")
+    wait_until(lambda: {2, 3} <= set(numbers(project)), describe=worker.log)
+    worker.stop()
     assert sorted(numbers(project)) == [-1, 1, 2, 3]
     assert next(run["time"] for run in project.runs() if run["number"] == 3) >= due
+    assert bus.consume(stop_when_empty=True).handled == 0
+
+
+@pytest.mark.xdist_group("private_rabbit")
+def test_two_workers_do_not_pass_a_job_past_the_consumer_timeout_for_ever(
+    project, impatient_rabbit
+):
+    bus = project.configure(impatient_rabbit.url)
+    workers = [project.start_worker().ready() for _ in range(2)]
+    bus.dispatch(LongSleep(seconds=4))
+
+    def logs():
+        return "".join(worker.log() for worker in workers)
+
+    wait_until(lambda: "handled   long_sleep" in logs() or bus.failed.show(), 60, logs)
+    bus.dispatch(Job(number=2))
+    wait_until(lambda: 2 in numbers(project), describe=logs)
+    for worker in workers:
+        worker.stop()
+    assert -1 in numbers(project)
+    assert numbers(project).count(1) <= 5
     assert bus.consume(stop_when_empty=True).handled == 0

@@ -1,4 +1,4 @@
-"""A server that dies and a network that fails, against workers on their default settings."""
+"""A server that dies and a network that fails, against workers on their default timeouts."""
 
 import asyncio
 import gc
@@ -107,7 +107,7 @@ def test_after_a_flapping_link_the_worker_is_as_it_was(make_bus, any_dsn, proxy,
         done.add(job.number)
 
     direct = make_bus(dsn=any_dsn)
-    worker = make_bus(work, dsn=proxy.dsn).worker(time_limit=100)
+    worker = make_bus(work, dsn=proxy.dsn, options={"lease": 3}).worker(time_limit=100)
     with ThreadPoolExecutor() as threads:
         running = threads.submit(worker.run)
         try:
@@ -132,7 +132,7 @@ def test_after_a_flapping_link_the_worker_is_as_it_was(make_bus, any_dsn, proxy,
 
 def test_a_worker_gives_up_a_half_open_connection_and_drains_the_queue(project, any_dsn, proxy):
     direct = project.configure(any_dsn)
-    project.configure(proxy.dsn)
+    project.configure(proxy.dsn, {"lease": "3s"})  # For what the old connection was handed.
     worker = project.start_worker()
     numbers = count()
     direct.dispatch(Job(number=next(numbers)))
@@ -270,19 +270,6 @@ class TestRabbitMq:
         wait_until(lambda: handled(project) == set(range(5)), describe=worker.log)
         worker.stop()
         assert (len(project.runs()), "Lost" in worker.log()) == (5, False)
-
-    @ON_OUR_OWN_RABBIT
-    def test_the_consumer_timeout_is_named_with_its_remedy(self, project, private_rabbit):
-        def configure(timeout, tick):
-            settings = f"{{consumer_timeout, {timeout}}}, {{channel_tick_interval, {tick}}}"
-            private_rabbit.ctl("eval", f"application:set_env([{{rabbit, [{settings}]}}]).")
-
-        configure(timeout=500, tick=200)
-        try:
-            project.configure(private_rabbit.url).dispatch(Job(wait_for_gate=True))
-            project.start_worker().wait_for_log("`consumer_timeout`. Raise that in rabbitmq.conf")
-        finally:
-            configure(timeout=1_800_000, tick=60_000)
 
     @ON_OUR_OWN_RABBIT
     @pytest.mark.timeout(240)

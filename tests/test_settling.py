@@ -19,6 +19,7 @@ from messenger import (
     Unrecoverable,
     handler,
 )
+from messenger.worker import runner
 from messenger_transports import memory
 from support.waiting import wait_until
 
@@ -83,6 +84,7 @@ class Settling(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.patch = pytest.MonkeyPatch()
+        self.patch.setattr(runner, "_PAUSE_BETWEEN_TRIES", 0.01)
         self.broker = Broker(self.patch)
         self.ids = count()
         self.fates = {}
