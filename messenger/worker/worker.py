@@ -348,8 +348,8 @@ class Worker:
         held = {task: self._runner.tasks[task] for task in tasks if task.cancel()}
         await asyncio.wait(tasks, timeout=_TIME_TO_CANCEL)
         left = [each for task, each in held.items() if task.cancelled() or not task.done()]
-        for feed in self._open_feeds():
-            await acall_io(feed.give_up([each for lane, each in left if lane.feed is feed]))
+        by_feed = {f: [each for lane, each in left if lane.feed is f] for f in self._open_feeds()}
+        await asyncio.gather(*(acall_io(feed.give_up(its)) for feed, its in by_feed.items()))
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:
