@@ -190,6 +190,16 @@ class TestSqlServers:
         bus.dispatch(Job())
         assert bus.consume(stop_when_empty=True).handled == 1
 
+    def test_setup_warns_of_a_server_that_confirms_before_it_flushes(self, make_bus, kind):
+        with private_server(kind) as server:
+            assert make_bus(dsn=server.url).setup() == []
+            if kind == "postgres":
+                run_sql(server.url, "ALTER ROLE CURRENT_USER SET synchronous_commit = off")
+            else:
+                run_sql(server.url, "SET GLOBAL innodb_flush_log_at_trx_commit = 2")
+            [warning] = make_bus(dsn=server.url).setup()
+        assert "its crash can lose the newest" in warning
+
     def test_a_dropped_connection_is_replaced(self, project, dsn_of, kind):
         if os.environ.get(f"MESSENGER_TEST_{kind.upper()}_URL"):
             pytest.skip("it ends sessions, so it needs a server of the tests' own")

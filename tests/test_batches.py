@@ -128,7 +128,7 @@ def test_replays_correct_the_counts_and_send_then_but_no_second_finally(flows, a
     members = [part("a"), *[part("b", breaks=True)] * (2 if allow_failures else 1)]
     batch = dispatch(flows, members, allow_failures=allow_failures)
     flows.drain(concurrency=1)
-    flows.bus.failed.retry()
+    flows.bus.failed.retry(all=True)
     flows.drain()
     size = len(members)
     assert (counts(batch.fresh()), called(flows)) == (

@@ -125,7 +125,7 @@ def test_a_task_keeps_its_bytes_through_retry_parking_and_replay(
     [parked] = bus.failed.show()
     assert (parked.id, parked.type) == (task.id, "billing.charge")
     assert parked.body.startswith(b'[[7], {}, {"callbacks": null')
-    bus.failed.retry()
+    bus.failed.retry(all=True)
     bus.consume("async", limit=1, time_limit=30)
     assert [(m.order_id, c.attempt) for m, c in ours.runs] == [(7, 1), (7, 2), (7, 1)]
 

@@ -58,7 +58,7 @@ def test_a_final_failure_sends_catch_once_and_a_replay_resumes_the_chain(everywh
         "error": "Unrecoverable: b broke",
         "attempts": 1,
     }
-    bus.failed.retry()
+    bus.failed.retry(all=True)
     everywhere.drain()
     everywhere.replay()
     assert everywhere.names() == ["a", "b", "catch", "b", "b", "c"]

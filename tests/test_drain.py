@@ -108,7 +108,7 @@ def test_a_parked_message_fails_the_test_with_its_cause(faked):
         fake.drain()
     assert isinstance(raised.value.__cause__, KeyError)
     broken = False
-    assert len(bus.failed.retry().replayed) == 1
+    assert len(bus.failed.retry(all=True).replayed) == 1
     assert fake.drain().handled == 1
     fake.assert_dispatched(Job, times=1)
 

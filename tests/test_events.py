@@ -144,7 +144,7 @@ def test_each_queued_listener_is_a_message_of_its_own_with_its_own_retries(make_
     assert heard == ["inline"]
     drain(bus)
     assert sorted(heard) == ["broken", *["flaky"] * 3, "inline", "steady"]
-    bus.failed.retry()
+    bus.failed.retry(all=True)
     drain(bus)
     assert heard[6:] == ["broken"]
 

@@ -88,7 +88,7 @@ def test_a_retry_or_replay_reaches_only_the_subscriber_that_failed(service):
     service().dispatch(Placed(), routing_key="eu", delay=0.01)
     billing.consume(limit=2, time_limit=30)
     assert (len(billing.failed.show()), warehouse.failed.show()) == (1, [])
-    billing.failed.retry()
+    billing.failed.retry(all=True)
     drain(billing), drain(warehouse)
     assert service.runs == {"billing": [Placed()] * 3, "warehouse": [Placed()]}
 

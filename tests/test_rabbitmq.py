@@ -199,7 +199,7 @@ def test_one_subscribers_retry_or_replay_reaches_no_other(make_bus, amqp_url, ap
     make_bus(dsn=amqp_url, options={"exchange": exchange, "queues": []}).dispatch(Placed())
     drain(a), drain(b)
     assert runs == {"a": 3, "b": 1}
-    a.failed.retry()
+    a.failed.retry(all=True)
     drain(a), drain(b)
     assert runs == {"a": 4, "b": 1}
 
@@ -313,7 +313,7 @@ def test_deleting_one_queue_neither_loses_its_delays_nor_stalls_anothers(
     assert bus.consume("b", limit=5, time_limit=10).handled == 5
     wait_until(lambda: bus.stats()["a"].failed == 50)
     assert "did not exist when its delay ended" in bus.failed.show()[0].error
-    assert len(bus.failed.retry().replayed) == 50
+    assert len(bus.failed.retry(all=True).replayed) == 50
     assert drain(bus, "a").handled == 50
 
 

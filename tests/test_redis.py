@@ -68,7 +68,7 @@ def test_one_groups_retry_or_replay_reaches_no_other(subscriber, delay):
     subscriber.publisher.dispatch(Placed(), delay=delay)
     a.consume(limit=3, time_limit=10), drain(b)
     assert subscriber.runs == {"a": 3, "b": 1}
-    a.failed.retry()
+    a.failed.retry(all=True)
     drain(a), drain(b)
     assert subscriber.runs == {"a": 4, "b": 1}
 

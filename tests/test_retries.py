@@ -363,7 +363,7 @@ def test_an_unknown_type_is_kept_and_runs_after_an_upgrade(make_bus, durable_dsn
     make_bus(dsn=durable_dsn).dispatch_many([Novelty(), NewerTask(number=1, added_later="x")])
     assert drain(make_bus(old, dsn=durable_dsn)).failed == 1
     upgraded = make_bus(old, new, dsn=durable_dsn)
-    upgraded.failed.retry()
+    upgraded.failed.retry(all=True)
     drain(upgraded)
     assert runs == [Task(number=1), Novelty()]
 
@@ -446,7 +446,7 @@ class TestFailureTransport:
         assert bus.purge() == {"async": 0}
         with pytest.raises(RoutingError, match="failed remove"):
             bus.purge("failed")
-        assert bus.failed.retry().replayed == ["one"]
+        assert bus.failed.retry(all=True).replayed == ["one"]
         assert (bus.stats()["async"].ready, bus.failed.show()) == (1, [])
 
     def test_consumed_directly_it_neither_loops_nor_drops(self, bus_and_runs):
@@ -459,5 +459,18 @@ class TestFailureTransport:
         self, bus_and_runs, make_bus, durable_dsn
     ):
         bus = make_bus(transports={"failed": durable_dsn}, routing={}, failure_transport="failed")
-        report = bus.failed.retry()
+        report = bus.failed.retry(all=True)
         assert (report.replayed, list(report.kept), len(bus.failed.show())) == ([], ["one"], 1)
+
+
+def test_an_empty_list_of_ids_replays_nothing(make_bus):
+    class Doomed(Message): ...
+
+    @handler(retry=0)
+    def fail(message: Doomed):
+        raise ValueError
+
+    bus = make_bus(fail)
+    bus.dispatch(Doomed())
+    bus.consume(stop_when_empty=True)
+    assert (bus.failed.retry(*[]).replayed, len(bus.failed.show())) == ([], 1)

@@ -135,7 +135,7 @@ def test_a_serializer_of_ones_own_needs_no_care_for_retries_or_replays(
         [parked] = bus.failed.show()
         assert (parked.id, parked.type) == (sent.id, "shop.refund")
         assert json.loads(zlib.decompress(parked.body))["data"] == {"order_id": -1}
-        bus.failed.retry()
+        bus.failed.retry(all=True)
     assert [context.attempt for _, context in runs] == [1, 2, 1, 2]
 
 
@@ -147,7 +147,7 @@ def test_what_a_serializer_cannot_read_is_parked_and_replays_unchanged(
     drain(zipped)
     [parked] = zipped.failed.show()
     assert parked.error.startswith("UndecodableMessage: The serializer raised AssertionError")
-    zipped.failed.retry()
+    zipped.failed.retry(all=True)
     drain(plain)
     assert [message for message, _ in runs] == [Refund(order_id=1)]
 
@@ -158,7 +158,7 @@ def test_what_was_parked_before_the_serializer_was_set_can_be_replayed(
     plain, zipped = (make_bus(note, dsn=durable_dsn, serializer=s) for s in ("json", Zipped()))
     zipped.dispatch(Refund(order_id=1))
     drain(plain)
-    assert len(zipped.failed.retry().replayed) == 1
+    assert len(zipped.failed.retry(all=True).replayed) == 1
     drain(zipped)
     assert [message for message, _ in runs] == [Refund(order_id=1)]
 
@@ -239,7 +239,7 @@ def test_an_old_payload_is_upgraded_and_one_too_new_waits_for_the_deploy(
     old, new = (worker_of(make_bus, durable_dsn, v, runs) for v in (OldCustomer, NewCustomer))
     new.dispatch(NewCustomer(first="Grace", last="Hopper"))
     drain(old)
-    new.failed.retry()
+    new.failed.retry(all=True)
     old.dispatch_many([OldCustomer(name="Ada Lovelace"), OldCustomer(name="Plato")])
     drain(new)
     assert [(m.first, m.last) for m in runs] == [("Grace", "Hopper"), ("Ada", "Lovelace")]

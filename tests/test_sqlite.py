@@ -100,7 +100,7 @@ def test_what_version_1_stored_still_opens_whole(project, sqlite_dsn, database):
     assert bus.stats()["async"].delayed == 1
     [parked] = bus.failed.show()
     assert (parked.id, parked.attempts, parked.error) == ("parked", 4, "ValueError: boom")
-    bus.failed.retry()
+    bus.failed.retry(all=True)
     bus.consume(stop_when_empty=True, concurrency=1)
     assert [(run["id"], run["number"], run["attempt"]) for run in project.runs()] == [
         ("queued", 1, 1),

@@ -164,7 +164,7 @@ def test_phps_message_is_parked_with_its_own_bytes_and_replayed_afresh(php, pyth
     bus.consume(limit=2, time_limit=30)
     [parked] = bus.failed.show()
     assert (parked.type, parked.body, parked.attempts) == (NOTHING, b"[]", 2)
-    bus.failed.retry()
+    bus.failed.retry(all=True)
     bus.consume(limit=1, time_limit=30)
     assert [attempt for _, attempt in python.runs] == [1, 2, 1]
     assert python.ids == {parked.id}

@@ -143,7 +143,7 @@ def test_every_workflow_ends_with_counts_that_add_up(make_bus, dsn_of, monkeypat
     drain()
     check(root, world, bus, is_delivered_once)
     world.is_mended = True
-    bus.failed.retry()
+    bus.failed.retry(all=True)
     drain()
     batches, ran = check(root, world, bus, is_delivered_once)
     assert bus.application.ledger.watched() == []

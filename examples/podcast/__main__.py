@@ -20,5 +20,5 @@ with TemporaryDirectory() as folder:
 
         print("\n# There is room again. Replaying the failed step resumes the chain.")
         del os.environ["DISK"]
-        bus.failed.retry()
+        bus.failed.retry(all=True)
         bus.consume(stop_when_empty=True)

@@ -97,7 +97,7 @@ def retry(
     selection = _selection(type_name, since, transport)
     chosen = _chosen(ids, every, selection)
     with Bus.from_yaml(config) as bus:
-        report = bus.failed.retry(*chosen, **selection)
+        report = bus.failed.retry(*chosen, all=every, **selection)
     print_replay(report, as_json)
     _require_found(chosen, report.replayed)
 

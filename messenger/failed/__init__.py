@@ -37,7 +37,7 @@ class ReplayReport:
 
 
 class FailedMessages:
-    """`bus.failed`. With no id and no filter, `show` and `retry` take every parked message."""
+    """`bus.failed`. With no id and no filter, `show` takes every parked message."""
 
     def __init__(self, links: Mapping[str, Link], failure_transports: Collection[str]) -> None:
         self._links = links
@@ -82,12 +82,14 @@ class FailedMessages:
     ) -> FailedPage:
         return await acall_io(self._page(Matcher(ids, selection, view), limit, after, patience))
 
-    def retry(self, *ids: str, **selection: Unpack[Selection]) -> ReplayReport:
-        """Put those that are parked now back on the queue they failed on, with attempts reset."""
-        return call_io(self._retry(Matcher(ids, selection)))
+    def retry(self, *ids: str, all: bool = False, **selection: Unpack[Selection]) -> ReplayReport:
+        """Put them back on their queues, attempts reset. It takes ids, a filter or `all=True`."""
+        return call_io(self._retry(Matcher(ids, selection), all))
 
-    async def aretry(self, *ids: str, **selection: Unpack[Selection]) -> ReplayReport:
-        return await acall_io(self._retry(Matcher(ids, selection)))
+    async def aretry(
+        self, *ids: str, all: bool = False, **selection: Unpack[Selection]
+    ) -> ReplayReport:
+        return await acall_io(self._retry(Matcher(ids, selection), all))
 
     def remove(self, *ids: str, all: bool = False, **selection: Unpack[Selection]) -> list[str]:
         """Delete them for good, and give their ids. It takes ids, a filter or `all=True`."""
@@ -133,8 +135,10 @@ class FailedMessages:
         async with self._readers(matcher, marks) as readers:
             return await fill_page(readers, marks, limit, deadline)
 
-    async def _retry(self, matcher: Matcher) -> ReplayReport:
+    async def _retry(self, matcher: Matcher, all: bool) -> ReplayReport:
         report = ReplayReport([], {})
+        if not (all or matcher.narrows):
+            return report
         async with self._readers(matcher) as readers:
             for reader in readers:
                 while not reader.is_done:

@@ -362,7 +362,7 @@ class TransportConformance:
         [parked] = bus.failed.show()
         assert (parked.id, parked.queue, parked.attempts) == (sent.id, queue, 3)
         assert (parked.error, parked.body) == ("ValueError: not yet", b'{"number":1}')
-        assert bus.failed.retry().replayed == [sent.id]
+        assert bus.failed.retry(all=True).replayed == [sent.id]
         assert bus.consume(queues=[queue], limit=1, time_limit=_PATIENCE).handled == 1
         assert attempts == [(sent.id, 1), (sent.id, 2), (sent.id, 3), (sent.id, 1)]
         assert bus.failed.show() == []

@@ -131,7 +131,7 @@ class Flows:
 
     def replay(self):
         mend()
-        self.bus.failed.retry()
+        self.bus.failed.retry(all=True)
         return self.drain()
 
     def names(self):

@@ -16,7 +16,7 @@ from pymysql.constants import CLIENT, ER
 
 from messenger.errors import MessageRejected, TransportError, TransportUnavailable
 from messenger.transport import TransportConfig
-from messenger_transports.sql.database import Dialect, MissingTable
+from messenger_transports.sql.database import Dialect, MissingTable, SqlCursor
 from messenger_transports.sql.server import (
     Conflict,
     Declined,
@@ -64,6 +64,19 @@ class MysqlTransport(SqlTransport):
     def __init__(self, config: TransportConfig) -> None:
         options = config.parse(MysqlOptions)
         super().__init__(config, options, MysqlDatabase(config, options), is_server=True)
+
+    async def risks(self) -> list[str]:
+        if await self.run(_flushes_each_commit, writes=False):
+            return []
+        return [
+            "MySQL confirms a message before it is on disk, so its crash can lose the newest. "
+            "Set innodb_flush_log_at_trx_commit to 1."
+        ]
+
+
+def _flushes_each_commit(cursor: SqlCursor) -> bool:
+    cursor.execute("SELECT @@innodb_flush_log_at_trx_commit")
+    return cursor.fetchall()[0][0] in (1, 3)
 
 
 class _BoundedCursor(FormatCursor):

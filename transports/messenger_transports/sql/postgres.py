@@ -133,6 +133,13 @@ class PostgresTransport(SqlTransport):
     def listen(self, queue: str, news: asyncio.Event) -> bool:
         return self._options.use_notify and self._listener.listen(queue, news)
 
+    async def risks(self) -> list[str]:
+        settings = await self.run(_unsafe_settings, writes=False)
+        return [
+            f"PostgreSQL has {name} off, so its crash can lose the newest messages. Turn it on."
+            for name in settings
+        ]
+
     async def close(self) -> None:
         self._listener.hang_up()
         await super().close()
@@ -143,6 +150,14 @@ class PostgresTransport(SqlTransport):
             # Inside the transaction, NOTIFY would hold a server-wide lock while it is flushed.
             queues = {packet.queue or self.queues[0] for packet in packets}
             cursor.after_commit = announcement(self._options.table_name, queues)
+
+
+def _unsafe_settings(cursor: SqlCursor) -> list[str]:
+    cursor.execute(
+        "SELECT name FROM pg_settings "
+        "WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off' ORDER BY name"
+    )
+    return [name for (name,) in cursor.fetchall()]
 
 
 class PostgresDatabase(ServerDatabase):
