@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from messenger.batch_status import BatchStatus
     from messenger.bulk import DispatchManyError, Refusal
     from messenger.bus import Bus
-    from messenger.cache import Cache
     from messenger.envelope import Envelope, Status
     from messenger.errors import (
         BatchError,
@@ -46,10 +45,11 @@ if TYPE_CHECKING:
     from messenger.handlers.decorators import handler, provider
     from messenger.handlers.refs import ModelNotFound, Ref
     from messenger.handlers.signals import Discard, Release, Unrecoverable
-    from messenger.locks import Lock
     from messenger.message import Message
     from messenger.pipeline import CallNext, Middleware
     from messenger.retry import RetryStrategy
+    from messenger.shared.cache import Cache
+    from messenger.shared.locks import Lock
     from messenger.stamps import (
         DelayStamp,
         Failure,
@@ -141,7 +141,7 @@ _HOMES = {
     "batch_status": "BatchStatus",
     "bulk": "DispatchManyError Refusal",
     "bus": "Bus",
-    "cache": "Cache",
+    "shared.cache": "Cache",
     "envelope": "Envelope Status",
     "errors": (
         "BatchError ConfigurationError HandlerFailed HandlerTimeout InvalidMessage "
@@ -158,7 +158,7 @@ _HOMES = {
     "handlers.decorators": "handler provider",
     "handlers.refs": "ModelNotFound Ref",
     "handlers.signals": "Discard Release Unrecoverable",
-    "locks": "Lock",
+    "shared.locks": "Lock",
     "message": "Message",
     "pipeline": "CallNext Middleware",
     "retry": "RetryStrategy",

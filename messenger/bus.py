@@ -11,24 +11,25 @@ from traceback import walk_stack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
-from messenger import admin, upkeep
-from messenger.application import Application
+from messenger import admin
 from messenger.batch_status import BatchStatus
 from messenger.bulk import Bulk
-from messenger.cache import Cache
 from messenger.dispatcher import Dispatcher
 from messenger.envelope import DispatchOptions, Envelope, SendOptions, as_stamps, wrap
 from messenger.errors import ConfigurationError, suggest
 from messenger.failed import FailedMessages
-from messenger.locks import Lock
 from messenger.loops import acall_io, call_io, in_thread, run_blocking
 from messenger.message import is_message_class
 from messenger.operations.control import Control
 from messenger.schema import validate
 from messenger.settings.loader import Origin, find_file, load_file
 from messenger.settings.models import Settings
-from messenger.staffing import build_worker
+from messenger.shared.cache import Cache
+from messenger.shared.locks import Lock
 from messenger.stamps import HoldStamp, Stamp
+from messenger.wiring import upkeep
+from messenger.wiring.application import Application
+from messenger.wiring.workers import build_worker
 from messenger.worker.limits import Summary, WorkerOptions
 from messenger.worker.worker import Worker
 from messenger.workflows.batches import Batches

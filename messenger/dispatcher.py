@@ -28,9 +28,9 @@ from messenger.message import wire_name
 from messenger.pipeline import CallNext, Middleware, compose
 from messenger.plans import Plan, Send
 from messenger.sender import Route, Sender
+from messenger.shared.unique import UniqueKeys
 from messenger.stamps import DetourStamp, HoldStamp, ListenerStamp, UniqueStamp
 from messenger.steps import Amendment, Workflow
-from messenger.unique import UniqueKeys
 
 logger = logging.getLogger("messenger")
 

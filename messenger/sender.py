@@ -16,6 +16,7 @@ from messenger.message import wire_name
 from messenger.plans import Send
 from messenger.response import AfterResponse
 from messenger.routing import Routing
+from messenger.shared.unique import unique_for
 from messenger.stamps import (
     CauseStamp,
     DelayStamp,
@@ -25,7 +26,6 @@ from messenger.stamps import (
     UniqueStamp,
 )
 from messenger.transport import Headers, Packet
-from messenger.unique import unique_for
 
 AnyEnvelope = Envelope[Any]
 

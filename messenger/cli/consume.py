@@ -20,8 +20,8 @@ from messenger.cli.supervisor import Supervisor
 from messenger.errors import ConfigurationError
 from messenger.operations.health import vitals_of
 from messenger.operations.uplink import Uplink
-from messenger.staffing import build_worker
 from messenger.units import parse_duration, parse_size
+from messenger.wiring.workers import build_worker
 from messenger.worker.limits import DEFAULT_CONCURRENCY, DEFAULT_GRACE, WorkerOptions
 from messenger.worker.log import JsonFormatter, TextFormatter, tag_records
 
@@ -110,6 +110,7 @@ def consume(
         stop_when_empty=stop_when_empty,
         grace=parsed("--grace", in_seconds, grace) or 0,
     )
+    gc.set_threshold(10_000)  # More than the messages in hand make, so those are seldom walked.
     process = WorkerProcess()
     # Nothing is held yet, so a stop while the handlers are being imported is a clean one.
     signal.signal(signal.SIGTERM, lambda *_: process.exit_at_once())

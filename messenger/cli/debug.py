@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from messenger.application import Application
 from messenger.bus import Bus
 from messenger.cli.common import AsJson, Config, print_json
 from messenger.dispatcher import Dispatcher
 from messenger.handlers.handler import Handler
 from messenger.message import import_path, wire_aliases, wire_name
 from messenger.pipeline import name_of
+from messenger.wiring.application import Application
 
 
 def debug(

@@ -11,11 +11,11 @@ from urllib.parse import quote_plus
 from pydantic import SecretStr
 from pydantic_core import from_json, to_json
 
-from messenger.application import Application
 from messenger.dashboard.secret_names import is_secret_type, plain, secret_fields, sounds_secret
 from messenger.dsn import Dsn
 from messenger.errors import ConfigurationError
 from messenger.failed import FailedMessage
+from messenger.wiring.application import Application
 
 MASK = "••••••"
 MOST_BYTES = 256 * 1024

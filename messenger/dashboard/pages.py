@@ -8,12 +8,12 @@ from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 
 from messenger import admin
-from messenger.application import Application
 from messenger.dashboard import charts
 from messenger.dashboard.readings import MOST_BATCHES, Reading, Readings
 from messenger.errors import BatchError
 from messenger.loops import in_thread
 from messenger.message import wire_name
+from messenger.wiring.application import Application
 
 Content = dict[str, Any]
 

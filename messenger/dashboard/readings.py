@@ -10,12 +10,12 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from messenger import admin
-from messenger.application import Application
 from messenger.batch_status import BatchStatus
 from messenger.errors import MessengerError
 from messenger.loops import in_thread, start_io
 from messenger.operations.control import Control
 from messenger.operations.statistics import Period, Statistics, WorkerStatus
+from messenger.wiring.application import Application
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, StoreError
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
-from messenger.locks import Lock
 from messenger.pipeline import CallNext, build
-from messenger.rate_limit import RateLimit
-from messenger.storage import Storage
+from messenger.shared.locks import Lock
+from messenger.shared.rate_limit import RateLimit
+from messenger.shared.storage import Storage
 from messenger.units import parse_duration, to_seconds
 
 logger = logging.getLogger("messenger.worker")

@@ -15,7 +15,7 @@ from messenger.handlers.signals import Discard, Release, waiting_for_store
 from messenger.loops import in_thread
 from messenger.middleware.keys import Key, bind_key
 from messenger.pipeline import CallNext, is_async
-from messenger.storage import Storage, key_for
+from messenger.shared.storage import Storage, key_for
 from messenger.store import Change
 
 _MOST_EXCEPTIONS = 10_000

@@ -9,11 +9,11 @@ from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, HandlerOverran
 from messenger.handlers.guard import Check, Guard, Run, Seconds, Site, insist, seconds_in
 from messenger.handlers.signals import Discard, Release, waiting_for_store
-from messenger.locks import Lock
 from messenger.loops import in_thread
 from messenger.message import wire_name
 from messenger.middleware.keys import Key, bind_key
 from messenger.pipeline import CallNext
+from messenger.shared.locks import Lock
 
 _DONE = b"done"
 _INLINE_PAUSE = 0.02

@@ -15,7 +15,7 @@ from messenger.handlers.signals import Release, waiting_for_store
 from messenger.loops import in_thread
 from messenger.middleware.keys import Key, bind_key
 from messenger.pipeline import CallNext
-from messenger.rate_limit import RateLimit, Verdict
+from messenger.shared.rate_limit import RateLimit, Verdict
 from messenger.stamps import TurnsStamp
 
 # A message that waits in a worker holds up those behind it, so only short waits happen there.

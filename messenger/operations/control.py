@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 
 from messenger.link import Link
-from messenger.storage import Storage
+from messenger.shared.storage import Storage
 from messenger.store import Change
 
 _KEY = "control:v1"

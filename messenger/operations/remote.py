@@ -13,7 +13,7 @@ from messenger.errors import MessengerError, StoreUnavailable
 from messenger.operations.control import Control, Orders
 from messenger.operations.meter import Reading
 from messenger.operations.statistics import REPORT_INTERVAL, Activity, Statistics, WorkerStatus
-from messenger.storage import Storage
+from messenger.shared.storage import Storage
 from messenger.worker.limits import resident_bytes
 from messenger.worker.worker import Worker
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from messenger.storage import Storage
+from messenger.shared.storage import Storage
 from messenger.store import Change
 
 REPORT_INTERVAL = 2.0

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from messenger.application import Application
 from messenger.handlers.host import Host
 from messenger.loops import offload_for_caller, offload_nowhere, run_without_loop
 from messenger.plans import Plan
-from messenger.staffing import sources_of
+from messenger.wiring.application import Application
+from messenger.wiring.workers import sources_of
 
 
 @dataclass(eq=False)

@@ -9,16 +9,16 @@ from typing import Any
 
 from messenger import clock
 from messenger import headers as wire
-from messenger.application import Application
 from messenger.errors import describe
 from messenger.handlers.host import Host
 from messenger.loops import acall_io, on_caller
-from messenger.staffing import sources_of, workshop_of
-from messenger.storage import Storage
+from messenger.shared.storage import Storage
 from messenger.testing.commits import Commits
 from messenger.testing.patterns import listing
 from messenger.testing.stand_ins import StandIn
 from messenger.transport import Delivery, Receiver
+from messenger.wiring.application import Application
+from messenger.wiring.workers import sources_of, workshop_of
 from messenger.worker.fates import Source
 from messenger.worker.limits import Summary
 from messenger.worker.log import log_outcome

@@ -9,7 +9,6 @@ from types import EllipsisType
 from typing import Any, Self, TypeVar, Unpack, overload
 
 from messenger import clock
-from messenger.application import Application
 from messenger.envelope import Envelope
 from messenger.loops import run_blocking
 from messenger.mail import Mailer
@@ -20,6 +19,7 @@ from messenger.testing.journal import Entry, Journal, Watcher
 from messenger.testing.patterns import Where, check_where, listing, matcher, show, went
 from messenger.testing.stand_ins import StandIn, memory_store
 from messenger.units import to_seconds
+from messenger.wiring.application import Application
 from messenger.worker.limits import Summary
 
 # Both pytest and unittest then point at the test's own line.

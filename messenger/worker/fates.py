@@ -20,8 +20,8 @@ from messenger.handlers.attempt import Attempt
 from messenger.handlers.handler import Handler
 from messenger.handlers.signals import Release, Unrecoverable
 from messenger.link import Link
-from messenger.rate_limit import RateLimit
 from messenger.retry import RetryStrategy, Wait
+from messenger.shared.rate_limit import RateLimit
 from messenger.tracebacks import format_traceback
 from messenger.transport import Delivery, Packet, dead_letter_queue
 from messenger.worker.outcome import Kind, Outcome

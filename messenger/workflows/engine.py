@@ -19,6 +19,7 @@ from messenger.handlers.host import Host
 from messenger.handlers.lifecycle import Lifecycle
 from messenger.loops import in_thread, run_blocking
 from messenger.plans import Plan, Send, Sequel
+from messenger.shared.unique import UniqueKeys
 from messenger.stamps import (
     BatchStamp,
     CauseStamp,
@@ -30,7 +31,6 @@ from messenger.stamps import (
     UniqueStamp,
 )
 from messenger.steps import Addition, Amendment, Batch
-from messenger.unique import UniqueKeys
 from messenger.workflows.batches import Batches
 from messenger.workflows.launcher import Defer, InlineFailure, Launcher, Tools
 from messenger.workflows.ledger import Ledger

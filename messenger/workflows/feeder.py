@@ -8,7 +8,7 @@ from functools import partial
 from messenger.errors import MessengerError, describe, is_passing
 from messenger.loops import in_thread
 from messenger.plans import BatchPlan, Plan, Sequel
-from messenger.storage import Renewal, Storage
+from messenger.shared.storage import Renewal, Storage
 from messenger.workflows.ledger import Aftermath, Ledger
 from messenger.workflows.record import PROCEED, STOP, Feed, Record, Sheet
 

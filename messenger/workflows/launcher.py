@@ -20,8 +20,8 @@ from messenger.handlers.lifecycle import Lifecycle
 from messenger.loops import in_thread
 from messenger.plans import BatchPlan, ChainPlan, Plan, Send, Sequel
 from messenger.sender import raise_unsent
+from messenger.shared.unique import UniqueKeys
 from messenger.stamps import CauseStamp, Failure
-from messenger.unique import UniqueKeys
 from messenger.workflows.feeder import Feeder, More, keeping
 from messenger.workflows.ledger import Aftermath, Count, Ledger
 from messenger.workflows.outlets import Outlets, headers_for, packet_for

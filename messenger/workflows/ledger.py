@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from messenger import plans
 from messenger.errors import BatchError, StoreError
 from messenger.plans import Plan, Sequel
+from messenger.shared.storage import Storage
 from messenger.stamps import Failure
-from messenger.storage import Storage
 from messenger.store import Change, Store
 from messenger.workflows.record import PAGE, Feed, Mark, Record, Sheet, packed, unpacked
 

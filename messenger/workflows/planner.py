@@ -14,10 +14,10 @@ from messenger.errors import InvalidMessage
 from messenger.loops import on_caller
 from messenger.message import is_message_class
 from messenger.plans import MOST_STEPS, BatchPlan, ChainPlan, Plan, Send, check_length
+from messenger.shared.storage import Storage
+from messenger.shared.unique import unique_for
 from messenger.stamps import CauseStamp, DelayStamp, HoldStamp, Stamp, UniqueStamp
 from messenger.steps import Batch, Chain, Members, Step
-from messenger.storage import Storage
-from messenger.unique import unique_for
 from messenger.workflows.record import CATCH, FINALLY, THEN
 
 _DEEPEST = 16

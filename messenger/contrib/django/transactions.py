@@ -10,7 +10,6 @@ from asgiref.sync import AsyncToSync, sync_to_async
 from django.db import connections
 from django.db.transaction import atomic, mark_for_rollback_on_error
 
-from messenger.application import Application
 from messenger.bulk import BulkHolder
 from messenger.contrib.django.connections import is_in_a_loop, keeping_connections
 from messenger.contrib.django.database import DjangoDatabase, QuestionMarkCursor
@@ -23,6 +22,7 @@ from messenger.outbox.database import Cursor, T
 from messenger.outbox.tables import Outbox, first_sends
 from messenger.outbox.transaction import Transaction
 from messenger.plans import Holder, Plan
+from messenger.wiring.application import Application
 
 # A running loop cannot see the connections of the blocking code that started it.
 _callers_is_open = ContextVar("messenger.django", default=False)

@@ -8,9 +8,9 @@ from typing import Any
 
 from messenger import admin
 from messenger.errors import MessengerError
-from messenger.infrastructure import OUTBOX_NAME, Infrastructure
 from messenger.link import Link
 from messenger.loops import acall_io, in_thread, offload_for_caller
+from messenger.wiring.infrastructure import OUTBOX_NAME, Infrastructure
 
 
 async def set_up(parts: Infrastructure, names: Sequence[str]) -> list[str]:

@@ -19,18 +19,18 @@ from messenger.handlers.injection import ManagerFactory, Values
 from messenger.handlers.lifecycle import Lifecycle
 from messenger.handlers.locator import Scanner
 from messenger.imports import load, walk
-from messenger.infrastructure import Infrastructure
 from messenger.message import is_message_class, wire_name
 from messenger.operations.tracing import traced
 from messenger.pipeline import Middleware, as_middleware, build, name_of
 from messenger.retry import RetryStrategy
 from messenger.routing import Routing, find_class
-from messenger.schedule import Schedule
 from messenger.sender import Sender
 from messenger.settings.features import ScheduleSettings
-from messenger.timing import Cron, Every, Timing, time_zone
+from messenger.wiring.infrastructure import Infrastructure
 from messenger.workflows.batches import Batches
 from messenger.workflows.engine import Engine
+from messenger.workflows.schedule import Schedule
+from messenger.workflows.timing import Cron, Every, Timing, time_zone
 
 # Symfony's names for steps that are built in here.
 _SEND, _HANDLE = "send_message", "handle_message"

@@ -10,7 +10,7 @@ from typing import Self
 
 from messenger.errors import LockTimeout, StoreError
 from messenger.loops import ASYNCIO, BLOCKING, Pace, in_thread, run_without_loop
-from messenger.storage import Renewal, Storage, key_for, take_unless_cancelled
+from messenger.shared.storage import Renewal, Storage, key_for, take_unless_cancelled
 from messenger.store import Change
 from messenger.units import format_duration, to_seconds
 

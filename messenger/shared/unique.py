@@ -7,8 +7,8 @@ from hashlib import blake2b
 from messenger.errors import StoreError
 from messenger.loops import in_thread
 from messenger.plans import Unique
+from messenger.shared.storage import Storage, take_unless_cancelled
 from messenger.stamps import UniqueStamp
-from messenger.storage import Storage, take_unless_cancelled
 from messenger.store import Change
 
 _PAST_ITS_DUE_TIME = 86400.0

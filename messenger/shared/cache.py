@@ -14,10 +14,10 @@ from pydantic_core import from_json
 
 from messenger.codec import codec_for, decode_message
 from messenger.errors import UndecodableMessage
-from messenger.locks import Lock
 from messenger.loops import ASYNCIO, BLOCKING, Pace, in_thread, run_without_loop
 from messenger.message import wire_name
-from messenger.storage import Storage, key_for
+from messenger.shared.locks import Lock
+from messenger.shared.storage import Storage, key_for
 from messenger.store import Change
 from messenger.units import to_seconds
 

@@ -13,11 +13,11 @@ from messenger.link import Link
 from messenger.outbox.database import Kind, OutboxDatabase
 from messenger.outbox.dialects import DIALECTS, OUTBOX
 from messenger.outbox.tables import Outbox
-from messenger.rate_limit import RateLimit
 from messenger.settings.loader import Origin
 from messenger.settings.models import DEFAULT_BUS, BusSettings, Settings, TransportSettings
-from messenger.store_choice import choose_store
+from messenger.shared.rate_limit import RateLimit
 from messenger.transport import TransportConfig
+from messenger.wiring.store_choice import choose_store
 from messenger.workflows.ledger import Ledger
 from messenger.workflows.outlets import Outlets
 

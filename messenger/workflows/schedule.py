@@ -11,11 +11,11 @@ from messenger import clock
 from messenger.dispatcher import Dispatcher
 from messenger.envelope import wrap
 from messenger.errors import StoreError
+from messenger.shared.storage import Storage, key_for
 from messenger.stamps import ScheduledStamp
-from messenger.storage import Storage, key_for
 from messenger.store import Change
-from messenger.timing import Timing
 from messenger.workflows.planner import derived_id
+from messenger.workflows.timing import Timing
 
 # A tick that fell in a gap this short, as in a deploy, is late and not missed.
 _GRACE = 60.0

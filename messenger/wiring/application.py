@@ -5,21 +5,21 @@ import threading
 from collections.abc import Callable
 from typing import ClassVar
 
-from messenger.cache import Cache
 from messenger.envelope import wrap
 from messenger.errors import RoutingError
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Values
-from messenger.infrastructure import Infrastructure
 from messenger.link import Link
-from messenger.loading import Additions, Code, Loader
 from messenger.outbox.relay import Relay
 from messenger.plans import Holder
-from messenger.schedule import Scheduler
 from messenger.settings.loader import Origin
 from messenger.settings.models import Settings
+from messenger.shared.cache import Cache
+from messenger.wiring.infrastructure import Infrastructure
+from messenger.wiring.loading import Additions, Code, Loader
 from messenger.worker.chores import Chore
 from messenger.workflows.batches import Batches
+from messenger.workflows.schedule import Scheduler
 
 
 class Application(Infrastructure):

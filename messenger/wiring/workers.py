@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from messenger import clock
-from messenger.application import Application
 from messenger.errors import ConfigurationError, RoutingError, suggest
 from messenger.handlers.host import Host
 from messenger.loops import offload_for_caller
@@ -11,6 +10,7 @@ from messenger.operations.control import Control
 from messenger.operations.meter import Meter, Sink
 from messenger.operations.remote import Follower, Reporter
 from messenger.operations.statistics import Statistics
+from messenger.wiring.application import Application
 from messenger.worker.fates import Source
 from messenger.worker.limits import Limits, WorkerOptions
 from messenger.worker.processor import Workshop

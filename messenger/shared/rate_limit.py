@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from messenger import clock
-from messenger.storage import Storage, key_for
+from messenger.shared.storage import Storage, key_for
 from messenger.store import Change
 
 _BUCKETS_A_WINDOW = 100

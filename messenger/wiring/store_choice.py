@@ -8,7 +8,7 @@ from messenger.dsn import Dsn
 from messenger.errors import ConfigurationError
 from messenger.settings.loader import Origin
 from messenger.settings.models import Settings
-from messenger.storage import Storage
+from messenger.shared.storage import Storage
 from messenger.store import Store
 from messenger.transport import TransportConfig, TransportOptions
 

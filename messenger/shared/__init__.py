@@ -1,0 +1,1 @@
+"""What processes share through the store: the cache, locks, rate limits and unique keys."""
