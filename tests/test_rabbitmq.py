@@ -127,7 +127,7 @@ def test_a_bus_that_is_dropped_in_mid_call_finishes_it_and_then_disconnects(proj
     failed = Bus.from_yaml(project.file).failed
     assert len(failed.show()) == 100
     with ThreadPoolExecutor() as threads:
-        replay = threads.submit(failed.retry)
+        replay = threads.submit(failed.retry, all=True)
         gc.collect()
         assert len(replay.result().replayed) == 100
     del failed, replay

@@ -192,12 +192,11 @@ def test_a_lease_is_kept_while_a_handler_blocks_the_loop(project, sqlite_dsn):
 def test_attempts_are_counted_outside_workers_that_come_and_go(project, durable_dsn):
     bus = project.configure(durable_dsn, retry={"delay": "100ms"})
     bus.dispatch_many(Job(number=n, fail_times=99) for n in range(500))
-    workers = [project.start_worker("--quiet") for _ in range(3)]
+    workers = [project.start_worker() for _ in range(3)]
     for index, runs in enumerate((300, 800, 1300)):
         project.wait_for_runs(runs)
-        workers[index].wait_for_log("retry")
-        workers[index].stop()
-        workers[index] = project.start_worker("--quiet")
+        workers[index].ready().stop()
+        workers[index] = project.start_worker()
     wait_until(lambda: bus.stats()["async"].failed >= 500, timeout=60)
     assert Counter((run["number"], run["attempt"]) for run in project.runs()) == Counter(
         (number, attempt) for number in range(500) for attempt in (1, 2, 3, 4)

@@ -161,12 +161,20 @@ class Runner:
         return task
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
-        del self.tasks[task]
+        lane, delivery = self.tasks.pop(task)
         message_tasks.set(())  # Or the task and its context would keep each other alive.
         if not task.cancelled() and (error := task.exception()):
             self._fail(error)
+        if delivery.lost and all(delivery is not each for _, each in self.tasks.values()):
+            self._free_stand_in(lane, delivery)
         if self.holds or self.slots.is_closed:
             self.changed.set()
+            self.fill()
+
+    def _free_stand_in(self, lane: Lane, twin: Delivery) -> None:
+        """One that came just too late for its twin's outcome would be held for ever."""
+        if stand_in := self._taken_back.stand_in(twin, None):
+            lane.feed.ready.appendleft(stand_in)
             self.fill()
 
     async def _run(self, lane: Lane, delivery: Delivery) -> None:
