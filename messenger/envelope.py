@@ -1,11 +1,12 @@
 """The envelope: a message with its id and stamps, as middleware and callers see it."""
 
+import os
+import sys
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
-from os import urandom
 from time import time_ns
 from typing import Any, Generic, Never, TypedDict, TypeVar
 
@@ -145,9 +146,18 @@ class DispatchOptions(SendOptions, total=False):
     id: str | None
 
 
+_random_halves: list[str] = []
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_random_halves.clear)
+
+
 def new_id() -> str:
     """Unique, and sorted by the millisecond it was made in."""
-    return f"{time_ns() // 1_000_000:012x}{urandom(10).hex()}"
+    while True:
+        try:
+            return f"{time_ns() // 1_000_000:012x}{_random_halves.pop()}"
+        except IndexError:  # Many at a time, as each call to the kernel lets go of the GIL.
+            _random_halves.extend(os.urandom(10 * 64).hex(" ", 10).split())
 
 
 def wrap(

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 # A queue that was lately in use is polled most often.
 _SHORTEST_POLL = 0.01
-_LONGEST_POLL = 0.1
+_LONGEST_POLL = 0.15
 _POLL_PER_IDLE_SECOND = 0.1
 # For lapsed leases, and rows that nobody announced.
 _POLL_WHILE_LISTENING = 0.2
