@@ -14,6 +14,7 @@ from messenger import (
     Bus,
     ConfigurationError,
     OutcomeUnknown,
+    StoreError,
     TransportError,
     TransportUnavailable,
     handler,
@@ -165,6 +166,28 @@ def test_dispatch_into_silence_raises_by_its_deadline_and_works_afterwards(
     for dispatch in both_ways(patient):  # Its connections are still half-open.
         assert dispatch(Job()).status == "sent"
     wait_until(lambda: direct.stats()["async"].ready == 6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "in_the_clear"), [("postgres", "sslmode=disable"), ("mysql", "ssl-mode=DISABLED")]
+)
+def test_a_transaction_behind_a_dead_link_gives_up_its_locks(make_bus, dsn_of, kind, in_the_clear):
+    dsn = dsn_of(kind)
+    cache = make_bus(store=dsn).cache
+    cache.put("total", 0)
+
+    def add_one():
+        with suppress(StoreError):
+            return cache.increment("total")
+
+    with Proxy(f"{dsn}&{in_the_clear}") as proxy:
+        cut_off = make_bus(store=proxy.dsn).cache
+        assert cut_off.get("total") == 0
+        proxy.swallow_from = b"UPDATE 1\0" if kind == "postgres" else b"\3COMMIT"
+        with pytest.raises(StoreError):
+            cut_off.increment("total", 10**18)  # Too large for one statement.
+        assert add_one() is None
+        assert wait_until(add_one, 45) < 10
 
 
 def with_hosts(dsn, *servers):

@@ -13,8 +13,9 @@ _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class _Connection:
-    def __init__(self, client, server):
+    def __init__(self, client, server, is_fatal):
         """With no server, it is swallowed from the start."""
+        self._is_fatal = is_fatal
         self.is_swallowed = server is None
         self._sockets = [client, server] if server else [client]
         for source, sink in zip(self._sockets, reversed(self._sockets), strict=True):
@@ -30,6 +31,8 @@ class _Connection:
     def _pump(self, source, sink):
         with source, suppress(OSError):
             while data := source.recv(1 << 18):
+                if self._is_fatal(data):
+                    self.is_swallowed = True
                 if not self.is_swallowed:
                     sink.sendall(data)
         if not self.is_swallowed:  # Or not even the hanging up gets through.
@@ -50,6 +53,8 @@ class Proxy:
         login, at, _ = url.netloc.rpartition("@")
         self.dsn = dsn.replace(url.netloc, f"{login}{at}127.0.0.1:{self.port}", 1)
         self._server = (url.hostname, url.port or _DEFAULT_PORTS[url.scheme.rpartition("+")[2]])
+        self.swallow_from = None
+        """A connection is swallowed from the moment that it carries these bytes."""
         self._connections = []
         self._listener = None
         self.restore()
@@ -104,4 +109,7 @@ class Proxy:
         except OSError:
             client.close()
         else:
-            self._connections.append(_Connection(client, server))
+            self._connections.append(_Connection(client, server, self._is_fatal))
+
+    def _is_fatal(self, data):
+        return self.swallow_from is not None and self.swallow_from in data

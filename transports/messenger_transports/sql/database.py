@@ -53,7 +53,7 @@ class Database(Protocol):
         """Run `work` as one transaction, from any thread. Raises only `TransportError`s:
         `MissingTable` for that, and `TransportUnavailable` if it is worth trying again.
 
-        With `alone`, the work is one statement, which is spared its BEGIN and COMMIT.
+        With `alone`, each statement may commit by itself, which spares a BEGIN and a COMMIT.
         """
 
     def close(self) -> None: ...

@@ -18,6 +18,7 @@ from messenger.errors import MessageRejected, TransportError, TransportUnavailab
 from messenger.transport import TransportConfig
 from messenger_transports.sql.database import Dialect, MissingTable, SqlCursor
 from messenger_transports.sql.server import (
+    LONGEST_CALL,
     Conflict,
     Declined,
     FormatCursor,
@@ -208,6 +209,9 @@ class MysqlDatabase(ServerDatabase):
             raise pymysql.OperationalError(ER.OPTION_PREVENTS_STATEMENT, "it is read-only")
         cursor.execute("SET time_zone = '+00:00'")  # Or an hour of each autumn would come twice.
         cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")  # No gap locks.
+        # MySQL has only a limit on all idleness. A connection that it ends is simply replaced.
+        limit = "idle_transaction_timeout" if is_mariadb else "wait_timeout"
+        cursor.execute(f"SET SESSION {limit} = {LONGEST_CALL}")
 
     def translate(self, error: Exception) -> TransportError:
         code, text = error.args if len(error.args) == 2 else (2000, str(error))

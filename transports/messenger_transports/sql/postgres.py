@@ -31,14 +31,14 @@ from messenger_transports.sql.transport import SqlOptions, SqlTransport
 from messenger_transports.sql.watchdog import watchdog
 
 _OLDEST_VERSION = 10
-_POOLED_BEGIN = (
-    f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{LONGEST_CALL}s'"
-)
+_TIMEOUTS = [
+    f"{name}_timeout = '{LONGEST_CALL}s'" for name in ("statement", "idle_in_transaction_session")
+]
+_POOLED_BEGIN = "; SET LOCAL ".join(["BEGIN ISOLATION LEVEL READ COMMITTED", *_TIMEOUTS])
 # A plan that was prepared while a table was empty must still be good when it is full.
 _SESSION_SETTINGS = (
     "SET enable_seqscan = off; SET enable_bitmapscan = off; "
-    "SET default_transaction_isolation = 'read committed'; "
-    f"SET statement_timeout = '{LONGEST_CALL}s'"
+    f"SET default_transaction_isolation = 'read committed'; SET {'; SET '.join(_TIMEOUTS)}"
 )
 
 
@@ -78,7 +78,7 @@ class PostgresTable(QueueTable):
     """The same table, in statements whose text does not vary with the size of a batch."""
 
     rows_a_statement = 1000
-    works_alone = True
+    claims_alone = True
 
     def claim(self, queue: str, limit: int, cursor: SqlCursor) -> list[Delivery]:
         lapses = "COALESCE(NULLIF(split_part(lease_token, '.', 2), ''), '0')::integer + 1"

@@ -17,7 +17,8 @@ from messenger_transports.sql.watchdog import watchdog
 T = TypeVar("T")
 Host = tuple[str | None, int | None]
 
-# The server's own limit on a statement whose caller has gone.
+# The server's own limit on a statement or a transaction whose caller has gone. Behind a dead link
+# it would otherwise keep their locks for hours.
 LONGEST_CALL = 30
 _CONNECT_TIMEOUT = 4.0
 _MOST_CONNECTIONS = 4

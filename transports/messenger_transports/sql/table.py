@@ -28,8 +28,8 @@ class QueueTable:
     """Each method is the body of one transaction."""
 
     rows_a_statement = 100
-    works_alone = False
-    """Whether claiming and settling need no transaction around their statements."""
+    claims_alone = False
+    """Whether a claim is one statement, and so needs no transaction."""
 
     def __init__(self, name: str, dialect: Dialect, lease: float) -> None:
         self._name = name

@@ -215,7 +215,7 @@ class SqlReceiver:
         claim = partial(self._table.claim, self._queue, limit)
         self._is_busy = False
         with self._timeout.attempt() as timeout:
-            claimed = await self._run(claim, timeout, alone=self._table.works_alone)
+            claimed = await self._run(claim, timeout, alone=self._table.claims_alone)
         if claimed:
             self._is_busy, self._claimed_at = len(claimed) == limit, monotonic()
         return claimed
@@ -232,8 +232,8 @@ class SqlReceiver:
     async def _settle(
         self, how: Callable[[Sequence[Delivery], SqlCursor], None], deliveries: Sequence[Delivery]
     ) -> None:
-        alone = self._table.works_alone
-        await self._run(partial(how, deliveries), REPLY_TIMEOUT, alone=alone)
+        # A transaction that a dead link left open would keep the next try from these rows.
+        await self._run(partial(how, deliveries), REPLY_TIMEOUT, alone=True)
 
     async def stop(self) -> None:
         self._is_stopped = True
