@@ -34,7 +34,7 @@ soak: compiled
 	PYTHONPATH=tests $(BIN)/python -m soak
 
 schema: $(INSTALLED)
-	$(BIN)/python -c 'import json, messenger.settings.models as m; \
+	$(BIN)/python -c 'import json, messenger.settings.json_schema as m; \
 		print(json.dumps(m.json_schema(), indent=2))' > config/messenger.schema.json
 
 # As an installed package is. Under PYTHONDONTWRITEBYTECODE each process would compile it all again.

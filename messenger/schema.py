@@ -28,7 +28,6 @@ class StrictModel(BaseModel):
         defer_build=True,
         coerce_numbers_to_str=True,
         hide_input_in_errors=True,
-        use_attribute_docstrings=True,
     )
     php_only: ClassVar[Mapping[str, str]] = {}
     """Symfony's keys that have no meaning here, each with what to do instead."""

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from messenger import Bus, ConfigurationError
 from messenger.dsn import Dsn
-from messenger.settings.models import json_schema
+from messenger.settings.json_schema import json_schema
 from messenger.transport import TransportConfig
 from messenger.units import parse_duration
 from messenger_transports.amqp.options import AmqpOptions, Server

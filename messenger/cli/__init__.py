@@ -1,8 +1,10 @@
 """The `messenger` command. Only the command that is run gets imported, so that help is quick."""
 
+import gc
 import logging
 import sys
 from importlib import import_module
+from types import ModuleType
 
 import typer
 
@@ -68,9 +70,19 @@ def _app_for(chosen: str) -> typer.Typer:
         if name != chosen:
             app.command(name, help=summary)(lambda: None)  # Only ever listed.
             continue
-        module = import_module(f"messenger.cli.{home}")
+        module = _import_for_good(f"messenger.cli.{home}")
         if group := getattr(module, "app", None):
             app.add_typer(group, name=name)
         else:
             app.command(name)(getattr(module, name.replace("-", "_")))
     return app
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """The collector would walk all of it many times over, and again at exit, to free nothing."""
+    gc.disable()
+    try:
+        return import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -197,20 +197,3 @@ class Settings(StrictModel):
     @property
     def stop_signals(self) -> list[signal.Signals]:
         return self.stop_worker_on_signals or [signal.SIGTERM, signal.SIGINT]
-
-
-def json_schema() -> dict[str, Any]:
-    """For editors: the settings as a file may hold them, wrapped or by environment."""
-    schema = Settings.model_json_schema()
-    annotations = ("default", "description")
-    variable = {"type": "string", "pattern": r"\$\{|%env\("}
-    for model in (schema, *schema["$defs"].values()):
-        for field in model.get("properties", {}).values():
-            field.pop("title", None)
-            if field.get("type") in ("integer", "number", "boolean") or "pattern" in str(field):
-                rules = {key: field.pop(key) for key in list(field) if key not in annotations}
-                field["anyOf"] = [rules, variable]
-    wrapper = {"type": "object", "properties": {"messenger": {"$ref": "#"}}}
-    schema["properties"]["framework"] = wrapper
-    schema["patternProperties"] = {"^when@": {"$ref": "#"}, "^x-": {}}
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
