@@ -1,3 +1,4 @@
+import signal
 import sys
 from contextlib import ExitStack
 from functools import cache
@@ -13,6 +14,9 @@ from support.rabbit import delete_topology
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the processes that the tests interrupt would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

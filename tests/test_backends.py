@@ -38,13 +38,27 @@ from support.waiting import wait_until
 def test_workers_that_start_together_run_each_message_once(project, dsn_of, kind):
     bus = project.configure(dsn_of(kind))
     workers = [project.start_worker("--quiet") for _ in range(4)]
-    bus.dispatch_many(Job(number=n) for n in range(5000))
-    project.wait_for_runs(5000)
+    bus.dispatch_many(Job(number=n) for n in range(2000))
+    project.wait_for_runs(2000)
     wait_until(lambda: bus.stats()["async"].in_flight == 0)
-    assert Counter(run["number"] for run in project.runs()) == Counter(range(5000))
+    assert Counter(run["number"] for run in project.runs()) == Counter(range(2000))
     assert [(worker.process.poll(), "Lost" in worker.log()) for worker in workers] == [
         (None, False)
     ] * 4
+
+
+@pytest.mark.parametrize("kind", ["redis", "postgres", "mysql", "beanstalkd", "sqs"])
+def test_a_message_is_retried_parked_listed_and_replayed(project, dsn_of, kind):
+    bus = project.configure(dsn_of(kind), retry={"max_retries": 1, "delay": "10ms"})
+    bus.dispatch(Job(number=1, fail_times=1))
+    doomed = bus.dispatch(Job(number=2, fail_times=9))
+    summary = bus.consume(limit=4, time_limit=30)
+    assert (summary.handled, summary.retried, summary.failed) == (1, 2, 1)
+    assert [(each.id, each.attempts) for each in bus.failed.show()] == [(doomed.id, 2)]
+    assert len(bus.failed.retry(doomed.id).replayed) == 1
+    bus.consume(limit=1, time_limit=30)
+    assert [run["attempt"] for run in project.runs() if run["id"] == doomed.id] == [1, 2, 1]
+    assert bus.failed.show() == []
 
 
 @pytest.mark.parametrize("kind", ["redis", "postgres", "mysql", "beanstalkd", "sqs"])

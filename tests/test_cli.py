@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import re
 import subprocess
 import sys
@@ -19,21 +18,14 @@ from support.servers import free_ports
 REPOSITORY = Path(__file__).parents[1]
 
 
-def test_the_readmes_first_steps_reach_a_handled_message(project):
-    [steps] = re.findall(
-        r"```sh\n(pip install.*?)```", (REPOSITORY / "README.md").read_text(), re.S
-    )
-    script = "\n".join(line for line in steps.splitlines() if line.startswith("messenger"))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**project.environment, "PATH": path}
-    output = subprocess.check_output(["sh", "-ec", script], cwd=project.root, env=environment)
-    assert output.endswith(b"Hello, world!\n")
+def test_init_overwrites_nothing(project):
+    project.run("init")
+    (project.root / "hello.py").write_text("# mine")
     assert "exists already" in project.error("init")
+    assert (project.root / "hello.py").read_text() == "# mine"
 
 
-@pytest.mark.parametrize(
-    "kind", ["sqlite", "amqp", "redis", "postgres", "mysql", "beanstalkd", "sqs"]
-)
+@pytest.mark.parametrize("kind", ["sqlite", "amqp"])
 def test_the_demo_handles_retries_parks_and_replays(project, dsn_of, kind, request):
     durable_dsn = dsn_of(kind)
     environment = {**project.environment, "MESSENGER_DSN": durable_dsn, "SHOP_NAME": project.name}

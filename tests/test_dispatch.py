@@ -321,6 +321,7 @@ def test_a_script_may_fork_and_forget_to_close(project, durable_dsn):
     assert (done.returncode, done.stderr) == (0, b"")
     bus.consume(stop_when_empty=True)
     assert sorted(run["number"] for run in project.runs()) == list(range(100))
+    assert len({run["id"] for run in project.runs()}) == 100
 
 
 def test_importing_loads_no_driver():

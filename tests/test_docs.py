@@ -35,6 +35,7 @@ QUICKSTART = "docs/quickstart.md"
 
 # The samples that do not run here, each by its page and some of its text.
 NOT_RUN = {
+    ("docs/architecture.md", "flowchart"): "a diagram",
     ("docs/deployment.md", "[Service]"): "systemd's",
     ("docs/deployment.md", "[program:"): "Supervisor's",
     ("docs/deployment.md", "apiVersion:"): "Kubernetes's",

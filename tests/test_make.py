@@ -87,17 +87,11 @@ def test_the_stubs_pass_their_tests_and_the_linters():
     make("handler", "BookCarrier", "--message", "Ship")
     make("handler", "pack")
     make("middleware", "AuditMiddleware")
-    assert "from shop.send_receipt import" in Path("shop/send_receipt_handler.py").read_text()
-    assert 'Pack(label="text")' in Path("tests/test_pack_handler.py").read_text()
-    check_project(tests=6)
-
-
-@pytest.mark.timeout(300)
-def test_listeners_pass_their_tests_and_the_linters():
-    lay_out()
     make("listener", "SendWelcome", "--event", "UserRegistered")
     make("listener", "GrantCredit", "--event", "UserRegistered")
-    check_project(tests=2)
+    assert "from shop.send_receipt import" in Path("shop/send_receipt_handler.py").read_text()
+    assert 'Pack(label="text")' in Path("tests/test_pack_handler.py").read_text()
+    check_project(tests=8)
 
 
 def test_a_second_listener_shares_the_event_of_the_first():

@@ -112,9 +112,9 @@ def test_entries_deleted_or_written_by_hand_stop_nothing(project, dsn, client):
 def test_killed_workers_entries_are_reclaimed_and_their_names_forgotten(project, dsn, client):
     bus, key = project.configure(dsn, {"lease": "1s"}), f"{project.name}.async"
     bus.dispatch_many(Job(number=n, wait_for_gate=True) for n in range(30))
-    for count in range(1, 5):
-        worker = project.start_worker("--concurrency", 3)
-        project.wait_for_runs(count * 3)
+    workers = [project.start_worker("--concurrency", 3) for _ in range(4)]
+    wait_until(lambda: len({run["pid"] for run in project.runs()}) == 4, 60)
+    for worker in workers:
         worker.process.kill()
     project.open_gate()
     project.start_worker()

@@ -210,9 +210,9 @@ def test_replaying_beside_a_live_worker_ends_and_keeps_one_copy(project, durable
     worker = project.start_worker()
     for times in range(1, 6):
         worker.wait_for_log("ERROR", times)
-        assert project.run("failed", "retry", "--all").stdout == "Replayed 1 message.\n"
+        assert len(bus.failed.retry(all=True).replayed) == 1
     worker.wait_for_log("ERROR", 6)
-    assert [parked["id"] for parked in project.json("failed", "show")] == [sent.id]
+    assert [parked.id for parked in bus.failed.show()] == [sent.id]
 
 
 def test_messages_for_tomorrow_wait_in_the_broker_not_the_worker(project, durable_dsn):

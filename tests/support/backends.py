@@ -21,6 +21,7 @@ from support.servers import (
     accepts_connections,
     docker_answers,
     free_ports,
+    has_ended,
     rabbitmq_program,
     unavailable,
 )
@@ -74,7 +75,7 @@ class PrivateServer:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
-        wait_until(lambda: all(map(_has_ended, children)))
+        wait_until(lambda: all(map(has_ended, children)))
 
     def __enter__(self):
         try:
@@ -86,12 +87,6 @@ class PrivateServer:
 
     def __exit__(self, *_):
         self.kill()
-
-
-def _has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @contextmanager

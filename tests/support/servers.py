@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 
+import psutil
 import pytest
 import trustme
 
@@ -91,6 +92,13 @@ def accepts_connections(port):
     return False
 
 
+def has_ended(process):
+    """A zombie's other threads may still hold its sockets."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    return True
+
+
 class PrivateRabbit:
     """A broker of the tests' own, on loopback, which they may starve, kill and restart."""
 
@@ -159,9 +167,11 @@ class PrivateRabbit:
 
     def kill(self):
         if self._server and self._server.poll() is None:
+            family = psutil.Process(self._server.pid).children(recursive=True)
             os.killpg(self._server.pid, signal.SIGKILL)
             self._server.wait()
-            wait_until(lambda: not accepts_connections(self.port))
+            # That was only its script. Until the broker itself has gone, some sockets stay open.
+            wait_until(lambda: all(map(has_ended, family)))
 
     def close(self):
         self.kill()
