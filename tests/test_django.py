@@ -5,6 +5,7 @@ import re
 import signal
 from pathlib import Path
 
+import django
 import pytest
 from yarl import URL
 
@@ -117,4 +118,5 @@ def test_the_system_check_warns_of_locks_and_of_email_that_would_not_be_queued(l
         EMAIL_BACKEND="messenger.contrib.django.mail.EmailBackend",
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "a.db"}},
     )
-    assert sorted(re.findall(r"messenger\.(W\d+)", output)) == ["W001", "W002", "W003"]
+    of_locks = ["W001"] * (django.VERSION >= (5, 1))
+    assert sorted(re.findall(r"messenger\.(W\d+)", output)) == [*of_locks, "W002", "W003"]

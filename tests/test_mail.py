@@ -8,6 +8,7 @@ from email.mime.image import MIMEImage
 from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
 
+import django
 import pytest
 import trustme
 from pydantic import ValidationError
@@ -322,6 +323,9 @@ def django_mail(monkeypatch):
     return mail
 
 
+before_django_6 = pytest.mark.skipif(django.VERSION >= (6,), reason="Django 6 cannot write it")
+
+
 def leaves(message):
     return [
         (part.get_content_type(), part.get_filename(), part["Content-ID"], part.get_content())
@@ -352,7 +356,7 @@ def test_a_django_email_arrives_as_django_would_send_it(django_mail, deliver):
     original.attach(MIMEMultipart("parallel", None, [MIMEText("é", "plain", "latin-1")]))
 
     converted = from_django(original)
-    assert (converted.text, converted.html) == ("Tëxt", "<p>é</p>")
+    assert (converted.text.strip(), converted.html.strip()) == ("Tëxt", "<p>é</p>")
     got = deliver(converted)
     expected = email.message_from_bytes(original.message().as_bytes(), policy=email.policy.default)
     assert leaves(got.parsed) == leaves(expected)
@@ -363,6 +367,7 @@ def test_a_django_email_arrives_as_django_would_send_it(django_mail, deliver):
     assert got.rcpt_tos == [ADA, BOB, EVE]
 
 
+@before_django_6
 def test_a_django_text_attachment_keeps_its_line_ends(django_mail, deliver):
     original = django_mail.EmailMessage(to=[ADA], attachments=[("a.csv", "é\r\n1\n")])
     [file] = deliver(from_django(original)).parsed.iter_attachments()
@@ -370,15 +375,19 @@ def test_a_django_text_attachment_keeps_its_line_ends(django_mail, deliver):
 
 
 def test_djangos_headers_change_what_shows_and_not_where_it_goes(django_mail, deliver):
-    headers = {"From": "news@example.com", "To": "List <list@example.com>", "Bcc": EVE}
+    headers = {"From": "news@example.com", "To": "List <list@example.com>"}
+    if django.VERSION < (6,):
+        headers["Bcc"] = EVE
     original = django_mail.EmailMessage("Hi", "<p>Hi</p>", BOB, [ADA], headers=headers)
     original.content_subtype = "html"
     got = deliver(from_django(original))
     assert (got.mail_from, got.rcpt_tos) == (BOB, [ADA])
-    assert [got.parsed[name] for name in headers] == [headers["From"], headers["To"], None]
+    assert [got.parsed[name] for name in ("From", "To")] == [headers["From"], headers["To"]]
+    assert "Bcc" not in got.parsed
     assert types(got.parsed) == ["text/html"]
 
 
+@before_django_6
 def test_an_unusual_django_structure_is_kept_whole(django_mail, deliver):
     original = django_mail.EmailMessage("Hi", "Tëxt", BOB, [ADA], attachments=[("a.bin", BINARY)])
     original.mixed_subtype = "report"
