@@ -14,6 +14,8 @@ if JOB.backend == "rabbitmq":
     broker = RabbitBroker(JOB.url, default_channel=Channel(prefetch_count=PREFETCH), **_LEAN)
     queue = RabbitQueue(JOB.queue, QueueType(JOB.queue_type), durable=True)
     subscribe = broker.subscriber(queue)
+    # It sets this only after subscribing, and never handles what a full queue delivers before that.
+    subscribe.running = True
     destination = {"routing_key": JOB.queue, "persist": True}
 else:
     from faststream.redis import RedisBroker, StreamSub
