@@ -80,6 +80,12 @@ def test_a_handler_that_starts_threads_or_processes_is_acknowledged(project, dur
     assert (len(project.runs()), bus.stats()["async"].in_flight or 0) == (1, 0)
 
 
+def test_a_child_that_a_handler_terminates_just_after_forking_it_dies(project, sqlite_dsn):
+    project.configure(sqlite_dsn).dispatch(Trick(kind="terminate"))
+    project.run("consume", "--limit", 1)
+    assert len(project.runs()) == 1
+
+
 @pytest.mark.parametrize("processes", [[], ["--processes", 2]])
 def test_a_blocking_handler_past_its_timeout_is_stopped_before_its_retry(
     project, durable_dsn, processes

@@ -20,6 +20,7 @@ from messenger.cli.supervisor import Supervisor
 from messenger.errors import ConfigurationError
 from messenger.operations.health import vitals_of
 from messenger.operations.uplink import Uplink
+from messenger.signals import catch
 from messenger.units import parse_duration, parse_size
 from messenger.wiring.workers import build_worker
 from messenger.worker.limits import DEFAULT_CONCURRENCY, DEFAULT_GRACE, WorkerOptions
@@ -113,7 +114,7 @@ def consume(
     gc.set_threshold(10_000)  # More than the messages in hand make, so those are seldom walked.
     process = WorkerProcess()
     # Nothing is held yet, so a stop while the handlers are being imported is a clean one.
-    signal.signal(signal.SIGTERM, lambda *_: process.exit_at_once())
+    catch(signal.SIGTERM, lambda _: process.exit_at_once())
     address = parsed("--http", _parse_address, http)
     pipe = os.environ.pop(UPLINK_VARIABLE, None)
     monitor = _serve(*address) if address and not pipe else None

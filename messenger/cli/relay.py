@@ -1,7 +1,6 @@
 """`messenger relay`."""
 
 import logging
-import signal
 import threading
 from dataclasses import asdict
 from typing import Annotated
@@ -13,6 +12,7 @@ from messenger.cli.common import AsJson, Config, counted, print_json, print_tabl
 from messenger.cli.consume import configure_logging
 from messenger.errors import MessengerError
 from messenger.outbox.tables import Outbox
+from messenger.signals import catch
 from messenger.worker.chores import Chores
 
 _MOST_LISTED = 100
@@ -44,7 +44,7 @@ def relay(
             return
         chores, stopping = Chores(), threading.Event()
         for number in application.settings.stop_signals:
-            signal.signal(number, lambda *_: stopping.set())
+            catch(number, lambda _: stopping.set())
         logging.getLogger("messenger.outbox").info("Relaying the outbox.")
         chores.start({"relay the outbox": application.relay()})
         stopping.wait()

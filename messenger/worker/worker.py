@@ -2,19 +2,18 @@
 
 import asyncio
 import logging
-import os
 import signal
 import threading
 from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from math import inf
 from time import monotonic
-from types import FrameType
 
 from messenger.admin import risks
 from messenger.errors import TransportError, TransportUnavailable
 from messenger.events import LifecycleEvent, WorkerStarted, WorkerStopped
 from messenger.loops import acall_io, new_event_loop, start_io
+from messenger.signals import catch
 from messenger.threads import Mailbox, ThreadPool, wait_for_event
 from messenger.transport import suspect_queue
 from messenger.worker.chores import Chore, Chores, Supplier
@@ -355,18 +354,16 @@ class Worker:
     def _stopping_on_signals(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()
         signals = self._stop_signals if is_main else ()
-        pid = os.getpid()
 
-        def on_signal(number: int, _: FrameType | None) -> None:
+        def on_signal(number: int) -> None:
             # A second signal ends the process at once; the broker keeps what was unsettled.
             for each in signals:
                 signal.signal(each, signal.SIG_DFL)
-            if os.getpid() == pid:
-                self.stop(signal.Signals(number).name)
-            else:  # A child that a handler forked is no worker, and should simply die.
-                signal.raise_signal(number)
+            self.stop(signal.Signals(number).name)
 
-        previous = {each: signal.signal(each, on_signal) for each in signals}
+        previous = {each: signal.getsignal(each) for each in signals}
+        for each in signals:
+            catch(each, on_signal)
         try:
             yield
         finally:

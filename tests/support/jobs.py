@@ -148,6 +148,13 @@ async def run_stubborn(job: Stubborn, context: Context):
 def run_trick(job: Trick, context: Context):
     if job.kind == "thread":
         threading.Thread(target=time.sleep, args=[600], daemon=False).start()
+    elif job.kind == "terminate":
+        for _ in range(20):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[5])
+            child.start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
     else:
         with multiprocessing.get_context("fork").Pool(2) as pool:
             assert pool.map(abs, [-1, -2]) == [1, 2]
