@@ -3,9 +3,7 @@
 import cProfile
 import json
 import pkgutil
-import pstats
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -14,19 +12,11 @@ from benchmarks.job import Job
 
 @contextmanager
 def profiled(path: str) -> Iterator[None]:
-    profiles = []
-
-    def start(*_: object) -> None:
-        profiles.append(profile := cProfile.Profile())
-        profile.enable()
-
-    if sys.version_info < (3, 12):  # Later, one profiler sees every thread.
-        threading.setprofile(start)
-    start()
-    try:
-        yield
-    finally:
-        pstats.Stats(*profiles).dump_stats(path)
+    with cProfile.Profile() as profile:
+        try:
+            yield
+        finally:
+            profile.dump_stats(path)
 
 
 def main(target: str, arguments: str) -> None:

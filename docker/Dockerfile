@@ -1,5 +1,5 @@
 # A worker for the example shop. For your own, copy your code and config in place of the shop's.
-FROM python:3.12-slim
+FROM python:3.15-slim
 
 COPY pyproject.toml README.md /src/
 COPY messenger /src/messenger

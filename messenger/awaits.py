@@ -12,6 +12,7 @@ from typing import Any, get_origin
 
 from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError
+from messenger.hints import signature_of
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 
@@ -46,7 +47,7 @@ def check_middleware_awaits(middleware: Any) -> None:
     async def call_next() -> None: ...
 
     function = middleware if inspect.isroutine(middleware) else middleware.__call__
-    second = list(inspect.signature(middleware).parameters)[1:2]
+    second = list(signature_of(middleware).parameters)[1:2]
     check_awaits(function, dict.fromkeys(second, call_next))
 
 
@@ -55,7 +56,7 @@ def _definition(function: FunctionType) -> ast.AST | None:
         source = inspect.getsource(function)
         # The first line lets the source keep whatever indentation it has.
         tree = ast.parse(("if 1:\n" if source[0].isspace() else "\n") + source)
-    except (OSError, SyntaxError):
+    except OSError, SyntaxError:
         return None
     found = next((node for node in ast.walk(tree) if isinstance(node, _SCOPES)), None)
     return found if getattr(found, "name", None) == function.__code__.co_name else None
@@ -89,6 +90,6 @@ def _resolve(node: ast.expr, names: Mapping[str, object]) -> object:
 
 
 def _gives_envelope_at_once(function: FunctionType) -> bool:
-    returned = get_origin(function.__annotations__.get("return"))
-    is_ours = function.__module__.startswith("messenger.")
-    return is_ours and returned is Envelope and not inspect.iscoroutinefunction(function)
+    if not function.__module__.startswith("messenger.") or inspect.iscoroutinefunction(function):
+        return False
+    return get_origin(signature_of(function).return_annotation) is Envelope

@@ -9,10 +9,10 @@ from messenger.steps import Members
 
 
 class BatchActions(Protocol):
-    def find(self, id: str) -> "BatchStatus | None": ...
-    async def afind(self, id: str) -> "BatchStatus | None": ...
-    def cancel(self, id: str, *, force: bool = False) -> "BatchStatus": ...
-    async def acancel(self, id: str, *, force: bool = False) -> "BatchStatus": ...
+    def find(self, id: str) -> BatchStatus | None: ...
+    async def afind(self, id: str) -> BatchStatus | None: ...
+    def cancel(self, id: str, *, force: bool = False) -> BatchStatus: ...
+    async def acancel(self, id: str, *, force: bool = False) -> BatchStatus: ...
     def add(self, id: str, members: Members) -> None: ...
     async def aadd(self, id: str, members: Members) -> None: ...
 
@@ -67,18 +67,18 @@ class BatchStatus:
             return "failed"
         return "cancelled" if self.skipped or self.cancelled else "succeeded"
 
-    def fresh(self) -> "BatchStatus":
+    def fresh(self) -> BatchStatus:
         """As it is now."""
         return self.actions.find(self.id) or self
 
-    async def afresh(self) -> "BatchStatus":
+    async def afresh(self) -> BatchStatus:
         return await self.actions.afind(self.id) or self
 
-    def cancel(self, *, force: bool = False) -> "BatchStatus":
+    def cancel(self, *, force: bool = False) -> BatchStatus:
         """Skip the members that have not started. With `force`, finish without waiting for any."""
         return self.actions.cancel(self.id, force=force)
 
-    async def acancel(self, *, force: bool = False) -> "BatchStatus":
+    async def acancel(self, *, force: bool = False) -> BatchStatus:
         return await self.actions.acancel(self.id, force=force)
 
     def add(self, members: Members) -> None:

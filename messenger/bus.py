@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import cached_property
 from traceback import walk_stack
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast
 
 from messenger import admin
 from messenger.batch_status import BatchStatus
@@ -37,9 +37,8 @@ from messenger.workflows.batches import Batches
 if TYPE_CHECKING:
     from messenger.testing import Fake
 
-M = TypeVar("M")
 
-framework_bus: ContextVar[Callable[[], "Bus"] | None] = ContextVar("messenger.bus", default=None)
+framework_bus: ContextVar[Callable[[], Bus] | None] = ContextVar("messenger.bus", default=None)
 """Set by a framework that runs our command: its own bus then stands for the usual file."""
 
 
@@ -48,7 +47,7 @@ class Bus:
 
     name: str
     application: Application
-    _buses: dict[str, "Bus"]
+    _buses: dict[str, Bus]
 
     def __init__(
         self,
@@ -105,7 +104,7 @@ class Bus:
         """Import the handlers and check the routing now, if that has had to wait for first use."""
         _ = self._dispatcher
 
-    def dispatch(
+    def dispatch[M](
         self,
         message: M,
         *,
@@ -127,7 +126,7 @@ class Bus:
             self._hold(options, transaction, after_commit, is_blocking=True)
         return self._dispatcher.dispatch(wrap(message, **options))
 
-    async def adispatch(
+    async def adispatch[M](
         self,
         message: M,
         *,
@@ -247,7 +246,7 @@ class Bus:
     async def apurge(self, *transports: str) -> dict[str, int]:
         return await acall_io(admin.purge(self.application.links_to_purge(transports)))
 
-    def fake(self, *, mute: Iterable[type] = ()) -> "Fake":
+    def fake(self, *, mute: Iterable[type] = ()) -> Fake:
         """For a test: keep all in memory and record it, from now until the fake is restored.
 
         mute: classes whose handlers are not to run inline, such as events.

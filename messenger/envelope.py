@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from time import time_ns
-from typing import Any, Generic, Never, TypedDict, TypeVar
+from typing import Any, Never, TypedDict
 
 from messenger.errors import InvalidMessage, RoutingError, suggest
 from messenger.message import is_message_class
@@ -25,10 +25,6 @@ from messenger.stamps import (
     UniqueStamp,
 )
 from messenger.units import to_seconds
-
-M = TypeVar("M")
-M_co = TypeVar("M_co", covariant=True)
-S = TypeVar("S", bound=Stamp)
 
 MAX_ID_BYTES = 255
 
@@ -51,8 +47,8 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True, init=False)
-class Envelope(Generic[M_co]):
-    message: M_co
+class Envelope[M]:
+    message: M
     id: str
     stamps: tuple[Stamp, ...]
     status: Status
@@ -60,7 +56,7 @@ class Envelope(Generic[M_co]):
 
     def __init__(
         self,
-        message: M_co,
+        message: M,
         id: str,
         stamps: tuple[Stamp, ...] = (),
         status: Status = Status.PENDING,
@@ -92,7 +88,7 @@ class Envelope(Generic[M_co]):
         """What the first handler returned, if the message was handled in this process."""
         return next((stamp.result for stamp in self.all(HandledStamp)), None)
 
-    def last(self, kind: type[S]) -> S | None:
+    def last[S: Stamp](self, kind: type[S]) -> S | None:
         """The newest stamp of this class."""
         for stamp in reversed(self.stamps):
             # Not isinstance(): on a pydantic class a miss goes through the slow ABC machinery.
@@ -100,20 +96,20 @@ class Envelope(Generic[M_co]):
                 return stamp  # type: ignore[return-value]
         return None
 
-    def all(self, kind: type[S]) -> list[S]:
+    def all[S: Stamp](self, kind: type[S]) -> list[S]:
         """Every stamp of this class, oldest first."""
         return [stamp for stamp in self.stamps if isinstance(stamp, kind)]
 
-    def with_stamps(self, *stamps: Stamp) -> "Envelope[M_co]":
+    def with_stamps(self, *stamps: Stamp) -> Envelope[M]:
         return self.with_status(self.status, as_stamps(stamps))
 
-    def without(self, kind: type[Stamp]) -> "Envelope[M_co]":
+    def without(self, kind: type[Stamp]) -> Envelope[M]:
         return replace(self, stamps=tuple(s for s in self.stamps if not isinstance(s, kind)))
 
-    def with_message(self, message: M) -> "Envelope[M]":
+    def with_message[N](self, message: N) -> Envelope[N]:
         return Envelope(message, self.id, self.stamps, self.status, self.attempt)
 
-    def with_status(self, status: Status, stamps: tuple[Stamp, ...] = ()) -> "Envelope[M_co]":
+    def with_status(self, status: Status, stamps: tuple[Stamp, ...] = ()) -> Envelope[M]:
         return Envelope(self.message, self.id, self.stamps + stamps, status, self.attempt)
 
 
@@ -160,7 +156,7 @@ def new_id() -> str:
             _random_halves.extend(os.urandom(10 * 64).hex(" ", 10).split())
 
 
-def wrap(
+def wrap[M](
     message: M,
     *,
     delay: float | timedelta | None = None,

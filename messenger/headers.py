@@ -57,7 +57,7 @@ class State(BaseModel):
     member: str | None = Field(default=None, pattern="^[0-9a-f]{8}$")
     """Its place in the batch. A callback has none."""
 
-    def but(self, **changes: object) -> "State":
+    def but(self, **changes: object) -> State:
         return self.model_copy(update=changes)
 
 
@@ -162,5 +162,5 @@ def _cut(text: str, length: int) -> str:
 def _is_newer(text: Any) -> bool:
     try:
         return bool(json.loads(text)["v"] > 1)
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except ValueError, TypeError, KeyError, RecursionError:
         return False

@@ -39,7 +39,7 @@ _SHORTEST_TRY = 0.25
 _BATCHES_AT_ONCE = 2
 _LONGEST_GATHERING = 0.02
 
-_links: WeakSet["Link"] = WeakSet()
+_links: WeakSet[Link] = WeakSet()
 
 
 class Link:

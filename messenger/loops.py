@@ -17,11 +17,9 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from messenger.threads import Answer, SharedThreads, answer_of, resolve, unwrap
-
-T = TypeVar("T")
 
 Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
 """Runs a blocking function somewhere other than inside a running loop."""
@@ -54,12 +52,12 @@ def has_io_loop() -> bool:
     return _io_loop is not None
 
 
-def start_io(work: Coroutine[Any, Any, T]) -> Future[T]:
+def start_io[T](work: Coroutine[Any, Any, T]) -> Future[T]:
     # An empty context, or a connection would keep its first caller's variables alive.
     return Context().run(asyncio.run_coroutine_threadsafe, work, io_loop())
 
 
-def call_io(work: Coroutine[Any, Any, T]) -> T:
+def call_io[T](work: Coroutine[Any, Any, T]) -> T:
     """Run on the I/O loop, and block until it is done."""
     future = start_io(work)
     try:
@@ -68,7 +66,7 @@ def call_io(work: Coroutine[Any, Any, T]) -> T:
         future.cancel()
 
 
-async def acall_io(work: Coroutine[Any, Any, T]) -> T:
+async def acall_io[T](work: Coroutine[Any, Any, T]) -> T:
     return await asyncio.wrap_future(start_io(work))
 
 
@@ -86,7 +84,7 @@ class _BorrowedLoop(asyncio.SelectorEventLoop):
         self.stop()
         return unwrap(await future)
 
-    def complete(self, work: Coroutine[Any, Any, T]) -> T:
+    def complete[T](self, work: Coroutine[Any, Any, T]) -> T:
         task = self.create_task(work)
         task.add_done_callback(lambda _: self.stop())
         try:
@@ -127,7 +125,7 @@ class _BorrowedLoop(asyncio.SelectorEventLoop):
 _idle_loops: list[_BorrowedLoop] = []
 
 
-def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking[T](work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine for a blocking caller. What it offloads runs on the caller's own thread."""
     try:
         loop = _idle_loops.pop()
@@ -140,7 +138,7 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
             _idle_loops.append(loop)
 
 
-def run_without_loop(work: Coroutine[Any, Any, T]) -> T:
+def run_without_loop[T](work: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that is known never to suspend."""
     try:
         work.send(None)
@@ -162,7 +160,7 @@ async def offload_nowhere(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-async def on_caller(function: Callable[[], T]) -> T:
+async def on_caller[T](function: Callable[[], T]) -> T:
     """On the caller's thread and, for a blocking caller, with no loop running there."""
     loop = _running_loop()
     result: T = (
@@ -175,7 +173,7 @@ def has_blocking_caller() -> bool:
     return isinstance(_running_loop(), _BorrowedLoop)
 
 
-async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+async def in_thread[T](function: Callable[..., T], *arguments: Any) -> T:
     """For our own blocking I/O. A blocking caller does it itself."""
     loop = asyncio.get_running_loop()
     if isinstance(loop, _BorrowedLoop):

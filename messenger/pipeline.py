@@ -9,6 +9,7 @@ from typing import Any
 from messenger.awaits import check_middleware_awaits
 from messenger.envelope import Envelope
 from messenger.errors import ConfigurationError, describe
+from messenger.hints import signature_of
 from messenger.message import import_path
 
 CallNext = Callable[[Envelope[object]], Awaitable[Envelope[object]]]
@@ -68,7 +69,7 @@ def build(factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 def accepts(function: Callable[..., Any], argument_count: int) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * argument_count)
+        signature_of(function).bind(*[None] * argument_count)
     except TypeError:
         return False
     return True

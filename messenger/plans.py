@@ -5,15 +5,13 @@ A plan needs none of the user's classes, so it can wait inside a message, a batc
 
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Annotated, Any, Generic, Literal, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from messenger.envelope import Status
 from messenger.errors import InvalidMessage, UndecodableMessage
 from messenger.schema import summarize
-
-T = TypeVar("T")
 
 MOST_STEPS = 1000
 
@@ -44,18 +42,18 @@ class Send:
 @dataclass(slots=True)
 class ChainPlan:
     id: str
-    steps: list["Plan"]
-    catch: "Plan | None" = None
+    steps: list[Plan]
+    catch: Plan | None = None
     unique: Unique | None = None
 
 
 @dataclass(slots=True)
 class BatchPlan:
     id: str
-    members: list["Plan"]
+    members: list[Plan]
     name: str = ""
     allow_failures: bool = False
-    callbacks: dict[str, "Plan"] = field(default_factory=dict)
+    callbacks: dict[str, Plan] = field(default_factory=dict)
     """Any of `then`, `catch` and `finally`."""
 
 
@@ -81,7 +79,7 @@ class Sequel:
     def waits(self) -> bool:
         return bool(self.chains) or self.member is not None
 
-    def amended(self, first: list[Plan], last: list[Plan]) -> "Sequel":
+    def amended(self, first: list[Plan], last: list[Plan]) -> Sequel:
         *outer, chain = self.chains
         steps = [*first, *chain.steps, *last]
         check_length(steps)
@@ -99,7 +97,7 @@ class Holder(Protocol):
 
 
 @dataclass(slots=True)
-class _Versioned(Generic[T]):
+class _Versioned[T]:
     v: Literal[1]
     data: T
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 Job = Callable[[], Awaitable[None]]
 """It deals with its own errors."""
 
-_current: ContextVar["AfterResponse | None"] = ContextVar("messenger.response", default=None)
+_current: ContextVar[AfterResponse | None] = ContextVar("messenger.response", default=None)
 
 
 class AfterResponse:

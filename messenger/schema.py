@@ -1,7 +1,7 @@
 """The base of every settings model: strict about keys, plain about what is wrong."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
@@ -58,10 +58,8 @@ def listed(value: object) -> object:
 
 Names = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=str | list[str])]
 
-Model = TypeVar("Model", bound=BaseModel)
 
-
-def validate(
+def validate[Model: BaseModel](
     model: type[Model], data: Any, dialect: Dialect, path: tuple[str | int, ...] = ()
 ) -> Model:
     """Build the model, or raise the first problem with the path of the key at fault."""

@@ -10,7 +10,7 @@ from messenger.message import LOSSLESS_JSON, import_path
 from messenger.units import Duration
 
 # A name that arrives on the wire picks among classes already defined; it never imports one.
-_defined: WeakValueDictionary[str, type["Stamp"]] = WeakValueDictionary()
+_defined: WeakValueDictionary[str, type[Stamp]] = WeakValueDictionary()
 
 
 class Stamp(BaseModel):

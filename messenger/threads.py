@@ -8,9 +8,7 @@ from contextlib import suppress
 from contextvars import Context
 from itertools import count
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 # A result or an error. Futures carry this pair because they refuse some exceptions.
 Answer = tuple[Any, BaseException | None]
@@ -38,7 +36,7 @@ def unwrap(answer: Answer) -> Any:
     return result
 
 
-def resolve(results: list[tuple[asyncio.Future[T], T]]) -> None:
+def resolve[T](results: list[tuple[asyncio.Future[T], T]]) -> None:
     for future, result in results:
         if not future.done():
             future.set_result(result)
@@ -50,7 +48,7 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
             await event.wait()
 
 
-class Mailbox(Generic[T]):
+class Mailbox[T]:
     """Any thread posts; `deliver` gets all that has gathered, on the loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, deliver: Callable[[list[T]], None]) -> None:
@@ -95,7 +93,7 @@ class ThreadPool:
         self._threads = 0
         self._unanswered = 0
 
-    async def run(self, function: Callable[[], T]) -> T:
+    async def run[T](self, function: Callable[[], T]) -> T:
         result: T = unwrap(await self.submit(function))
         return result
 

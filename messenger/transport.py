@@ -50,7 +50,7 @@ def load_headers(text: str | bytes) -> Headers:
     """For backends that store headers as JSON. What is unreadable is handed on, to be parked."""
     try:
         return dict(json.loads(text))
-    except (ValueError, TypeError, RecursionError):
+    except ValueError, TypeError, RecursionError:
         return {"unreadable-headers": repr(text)}
 
 
@@ -290,9 +290,6 @@ class TransportOptions(StrictModel):
     queues: Queues[StrictModel] | None = None
 
 
-Options = TypeVar("Options", bound=TransportOptions)
-
-
 @dataclass(frozen=True)
 class TransportConfig:
     """One entry under `transports:`, as its backend gets it."""
@@ -309,7 +306,7 @@ class TransportConfig:
     default_type: str | None = None
     """The wire name of messages that arrive with none."""
 
-    def parse(self, model: type[Options]) -> Options:
+    def parse[Options: TransportOptions](self, model: type[Options]) -> Options:
         """The options, overridden by the DSN's query."""
         merged = dict(self.options)
         for key, value in self.dsn.query.items():

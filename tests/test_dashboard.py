@@ -6,7 +6,7 @@ import socket
 import time
 from urllib.parse import urljoin
 
-import httpx
+import httpx2
 import pytest
 from sqlalchemy import NullPool, create_engine
 from sqlalchemy.orm import Session
@@ -249,11 +249,11 @@ def test_the_command_serves_this_machine_alone_unless_it_has_a_token(project, sq
     project.configure(sqlite_dsn)
     assert "needs a token" in project.error("dashboard", "--host", "0.0.0.0")
     assert "needs a token" in project.error("dashboard", "--allow-host", "ops.example.com")
-    with served(project) as url, httpx.Client(base_url=url, trust_env=False) as http:
+    with served(project) as url, httpx2.Client(base_url=url, trust_env=False) as http:
         assert (url.startswith("http://127.0.0.1:"), http.get("").status_code) == (True, 200)
         assert http.get("", headers={"Host": "other.example.com"}).status_code == 400
         assert http.get("", headers={"X-Forwarded-For": "127.0.0.1"}).status_code == 403
         assert "Cannot listen" in project.error("dashboard", "--port", http.base_url.port)
     (project.root / ".env").write_text(f"MESSENGER_DASHBOARD_TOKEN={TOKEN}\n")
     with served(project) as url:
-        assert httpx.get(url, trust_env=False).status_code == 401
+        assert httpx2.get(url, trust_env=False).status_code == 401

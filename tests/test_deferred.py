@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from wsgiref.simple_server import make_server
 
 import flask
-import httpx
+import httpx2
 import pytest
 import uvicorn
 from fastapi import FastAPI
@@ -76,7 +76,7 @@ class Site:
         with self._serving(view, stream) as port:
             try:
                 url = f"http://127.0.0.1:{port}/{'stream' if stream else ''}"
-                return httpx.get(url, timeout=30, trust_env=False)
+                return httpx2.get(url, timeout=30, trust_env=False)
             finally:
                 self._answered.set()
 
@@ -139,7 +139,7 @@ def test_a_stream_that_breaks_off_still_has_its_message_handled(site, deferring)
         yield "a"
         raise ValueError("broken stream")
 
-    with pytest.raises(httpx.RemoteProtocolError):
+    with pytest.raises(httpx2.RemoteProtocolError):
         site.get(stream=stream)
     assert wait_until(lambda: seen) == ["a"]
 

@@ -5,7 +5,6 @@ import re
 import signal
 from pathlib import Path
 
-import django
 import pytest
 from yarl import URL
 
@@ -115,8 +114,7 @@ def test_the_system_check_warns_of_locks_and_of_email_that_would_not_be_queued(l
         lab,
         "check",
         MESSENGER={},
-        EMAIL_BACKEND="messenger.contrib.django.mail.EmailBackend",
+        MAILERS={"default": {"BACKEND": "messenger.contrib.django.mail.EmailBackend"}},
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "a.db"}},
     )
-    of_locks = ["W001"] * (django.VERSION >= (5, 1))
-    assert sorted(re.findall(r"messenger\.(W\d+)", output)) == [*of_locks, "W002", "W003"]
+    assert sorted(re.findall(r"messenger\.(W\d+)", output)) == ["W001", "W002", "W003"]

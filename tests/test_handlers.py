@@ -462,7 +462,7 @@ def test_a_coroutine_that_would_never_run_is_not_a_success():
 def unannotated(message): ...
 def takes_a_dict(message: dict): ...
 def unprovided(message: Ping, session: Session): ...
-def unresolved(message: "Missing"): ...  # noqa: F821
+def unresolved(message: Missing): ...  # noqa: F821
 def blocking(message: Ping): ...
 
 
@@ -495,3 +495,33 @@ def test_two_classes_cannot_share_a_wire_name():
 
     with pytest.raises(ConfigurationError, match="both called 'same'"):
         Bus(messages=[One, Two])
+
+
+def test_a_name_that_only_type_checkers_know_may_stand_where_nothing_is_injected():
+    def helper() -> Missing:  # noqa: F821
+        return 7
+
+    async def passing(envelope: Missing, call_next: Missing):  # noqa: F821
+        return await call_next(envelope)
+
+    @handler(middleware=[passing])
+    def work(message: Ping) -> Missing:  # noqa: F821
+        helper()
+        return 7
+
+    assert Bus(handlers=[work]).dispatch(Ping()).result == 7
+
+
+def test_type_aliases_stand_for_what_they_name():
+    type Incoming = Ping
+    type Price = float
+
+    @provider
+    def price() -> Iterator[Price]:
+        yield 1.5
+
+    @handler
+    def work(message: Incoming, named: Price, bare: float, optional: Price | None):
+        return named, bare, optional
+
+    assert Bus(handlers=[work, price]).dispatch(Ping()).result == (1.5, 1.5, 1.5)

@@ -79,7 +79,7 @@ def test_a_forked_child_does_not_keep_its_parents_lock_alive(make_bus, sqlite_ds
 
 def test_a_lifetime_ends_it_unless_refreshed(make_bus, monkeypatch):
     monkeypatch.setattr(clock, "_skipped", 0)
-    first, second = map(make_bus().lock, ["k", "k"], [60, 60])
+    first, second = map(make_bus().lock, ["k", "k"], [60, 60], strict=True)
     assert first.acquire()
     clock.skip(50)
     assert first.refresh()

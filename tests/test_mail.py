@@ -8,7 +8,6 @@ from email.mime.image import MIMEImage
 from email.mime.multipart import MIMEMultipart
 from email.mime.text import MIMEText
 
-import django
 import pytest
 import trustme
 from pydantic import ValidationError
@@ -323,9 +322,6 @@ def django_mail(monkeypatch):
     return mail
 
 
-before_django_6 = pytest.mark.skipif(django.VERSION >= (6,), reason="Django 6 cannot write it")
-
-
 def leaves(message):
     return [
         (part.get_content_type(), part.get_filename(), part["Content-ID"], part.get_content())
@@ -367,17 +363,8 @@ def test_a_django_email_arrives_as_django_would_send_it(django_mail, deliver):
     assert got.rcpt_tos == [ADA, BOB, EVE]
 
 
-@before_django_6
-def test_a_django_text_attachment_keeps_its_line_ends(django_mail, deliver):
-    original = django_mail.EmailMessage(to=[ADA], attachments=[("a.csv", "é\r\n1\n")])
-    [file] = deliver(from_django(original)).parsed.iter_attachments()
-    assert file.get_content() == "é\r\n1\n"
-
-
 def test_djangos_headers_change_what_shows_and_not_where_it_goes(django_mail, deliver):
     headers = {"From": "news@example.com", "To": "List <list@example.com>"}
-    if django.VERSION < (6,):
-        headers["Bcc"] = EVE
     original = django_mail.EmailMessage("Hi", "<p>Hi</p>", BOB, [ADA], headers=headers)
     original.content_subtype = "html"
     got = deliver(from_django(original))
@@ -387,13 +374,17 @@ def test_djangos_headers_change_what_shows_and_not_where_it_goes(django_mail, de
     assert types(got.parsed) == ["text/html"]
 
 
-@before_django_6
 def test_an_unusual_django_structure_is_kept_whole(django_mail, deliver):
-    original = django_mail.EmailMessage("Hi", "Tëxt", BOB, [ADA], attachments=[("a.bin", BINARY)])
-    original.mixed_subtype = "report"
+    class Report(django_mail.EmailMessage):
+        def message(self, **options):
+            root = super().message(**options)
+            root.set_type("multipart/report")
+            return root
+
+    original = Report("Hi", "Tëxt", BOB, [ADA], attachments=[("a.bin", BINARY)])
     got = deliver(from_django(original)).parsed
     assert types(got) == ["multipart/report", "text/plain", "application/octet-stream"]
-    assert [leaf[-1] for leaf in leaves(got)] == ["Tëxt", BINARY]
+    assert [leaf[-1] for leaf in leaves(got)] == ["Tëxt\n", BINARY]
 
 
 def test_a_fake_bus_sends_no_mail(postbox, make_bus):

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from contextlib import closing
 
-import httpx
+import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -24,7 +24,7 @@ class Endpoint:
     def get(self, path):
         try:
             response = self._client.get(f"http://{self.address}{path}")
-        except httpx.ConnectError:
+        except httpx2.ConnectError:
             return None
         return response.status_code, response.text.strip()
 
@@ -44,7 +44,7 @@ class Endpoint:
 
 @pytest.fixture
 def http():
-    with httpx.Client(trust_env=False, timeout=20) as client:
+    with httpx2.Client(trust_env=False, timeout=20) as client:
         yield Endpoint(client)
 
 

@@ -95,6 +95,22 @@ def test_refs_are_found_at_any_depth_and_keys_keep_their_types(make_bus, databas
     assert seen == [([20, 10], Slot)]
 
 
+def test_a_ref_is_found_behind_a_type_alias(make_bus, sessions):
+    type Orders = Ref[Order] | list[Orders]
+
+    class Merge(Message):
+        orders: Orders
+
+    @handler
+    def merge(message: Merge):
+        seen.append(message.orders[0].number)
+
+    seen, bus = [], make_bus(sessions, merge)
+    bus.dispatch(Merge(orders=[2, 1]))
+    work(bus)
+    assert seen == [20]
+
+
 def test_a_row_that_is_gone_fails_at_once_or_discards(make_bus, sessions):
     told = []
 

@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: '3.11'
+          python-version-file: .python-version
       - name: Install the servers that tests start for themselves
         run: |
           sudo apt-get update

@@ -53,7 +53,7 @@ class FolderTransport:
             hide(draft, packet.delay)
         return [None] * len(packets)
 
-    async def receiver(self, queue: str) -> "FolderReceiver":
+    async def receiver(self, queue: str) -> FolderReceiver:
         return FolderReceiver(self._root / queue, self.lease)
 
     async def count(self, queue: str) -> Counts:
@@ -65,7 +65,7 @@ class FolderTransport:
             file.unlink(missing_ok=True)
         return len(files)
 
-    async def browse(self, queue: str) -> "FolderCursor":
+    async def browse(self, queue: str) -> FolderCursor:
         return FolderCursor(visible(self._root / queue))
 
     async def close(self) -> None:

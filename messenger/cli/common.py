@@ -4,13 +4,11 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from messenger.worker.log import printable
-
-T = TypeVar("T")
 
 Config = Annotated[
     Path | None,
@@ -26,7 +24,7 @@ Force = Annotated[bool, typer.Option("--force", "--yes", "-y", help="Do not ask 
 Transports = Annotated[list[str] | None, typer.Argument(metavar="[TRANSPORT]...")]
 
 
-def parsed(option: str, parse: Callable[[str], T], text: str | None) -> T | None:
+def parsed[T](option: str, parse: Callable[[str], T], text: str | None) -> T | None:
     try:
         return None if text is None else parse(text)
     except ValueError as error:
@@ -60,5 +58,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     lines = [list(headings), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for index, line in enumerate(lines):
-        text = "  ".join(map(str.ljust, line, widths)).rstrip()
+        text = "  ".join(map(str.ljust, line, widths, strict=True)).rstrip()
         typer.secho(text, bold=index == 0)

@@ -142,7 +142,7 @@ def _parse_address(text: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _serve(host: str, port: int) -> "Monitor":
+def _serve(host: str, port: int) -> Monitor:
     try:
         from messenger.operations.monitor import Monitor
     except ImportError:

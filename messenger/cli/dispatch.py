@@ -124,7 +124,7 @@ def _dispatch_lines(bus: Bus, message_class: type, options: SendOptions) -> int:
             ) from None
 
 
-def _check_lines(message_class: type, longest: int, checked: IO[bytes]) -> "array[int]":
+def _check_lines(message_class: type, longest: int, checked: IO[bytes]) -> array[int]:
     """Copies the messages to a file, as a pipe cannot be read twice. Gives their line numbers."""
     numbers = array("L")
     for number, line in enumerate(_lines(longest), start=1):

@@ -39,7 +39,7 @@ _WATCHED = (".py", ".yaml", ".yml", ".env")
 
 class _Child:
     def __init__(
-        self, events: "SimpleQueue[object]", monitor: "Monitor | None", awaited: float
+        self, events: SimpleQueue[object], monitor: Monitor | None, awaited: float
     ) -> None:
         self.started = monotonic()
         self.kill_at: float | None = None
@@ -68,7 +68,7 @@ class _Child:
             return self._lifeline.recv(100, socket.MSG_DONTWAIT).partition(b"\n")[0]
         return b""
 
-    def _report_exit(self, events: "SimpleQueue[object]") -> None:
+    def _report_exit(self, events: SimpleQueue[object]) -> None:
         self.process.wait()
         events.put(self)
 
@@ -82,7 +82,7 @@ class _Place:
 
 class Supervisor:
     def __init__(
-        self, processes: int, model: Worker, stop_signals: Sequence[int], monitor: "Monitor | None"
+        self, processes: int, model: Worker, stop_signals: Sequence[int], monitor: Monitor | None
     ) -> None:
         """The children will each run a worker like `model`."""
         self._monitor = monitor

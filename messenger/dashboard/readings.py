@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from messenger import admin
 from messenger.batch_status import BatchStatus
@@ -17,8 +17,6 @@ from messenger.operations.control import Control
 from messenger.operations.statistics import Period, Statistics, WorkerStatus
 from messenger.wiring.application import Application
 
-T = TypeVar("T")
-
 _PATIENCE = 0.6
 _FRESH_FOR = 1.0
 _STALE_AFTER = 15.0
@@ -26,7 +24,7 @@ MOST_BATCHES = 100
 
 
 @dataclass(frozen=True)
-class Reading(Generic[T]):
+class Reading[T]:
     value: T | None = None
     problem: str | None = None
 
@@ -109,12 +107,12 @@ class Readings:
     async def batches(self) -> Reading[list[BatchStatus]]:
         return await self._from_store(self._application.batches.newest, MOST_BATCHES)
 
-    async def _from_store(self, read: Callable[..., T], *arguments: int) -> Reading[T]:
+    async def _from_store[T](self, read: Callable[..., T], *arguments: int) -> Reading[T]:
         if not self._application.storage.is_set:
             return Reading()
         return await self._get("the store", partial(in_thread, read, *arguments), read, *arguments)
 
-    async def _get(
+    async def _get[T](
         self,
         source: str,
         read: Callable[[], Awaitable[T]],

@@ -1,6 +1,7 @@
 """Which fields are secret: by their type, or by what they are called."""
 
 import re
+from annotationlib import Format, get_annotations
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from functools import lru_cache
@@ -64,7 +65,7 @@ def _fields(owner: type) -> Iterator[tuple[list[str], Any]]:
         try:
             hints = get_type_hints(owner)
         except NameError:  # What cannot be told is taken for a secret.
-            hints = dict.fromkeys(owner.__annotations__, SecretStr)
+            hints = dict.fromkeys(get_annotations(owner, format=Format.STRING), SecretStr)
         yield from (([name], hint) for name, hint in hints.items())
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from hashlib import blake2b
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
 from messenger.batch_status import BatchActions, BatchStatus
 from messenger.envelope import DispatchOptions, Envelope, Status, wrap
@@ -12,8 +12,6 @@ from messenger.errors import BatchError, MessengerError
 from messenger.message import wire_name
 from messenger.stamps import BatchStamp, ChainStamp, Failure, HoldStamp, ScheduledStamp
 from messenger.steps import Addition, Amendment, Batch, Members
-
-M = TypeVar("M")
 
 
 class Context:
@@ -63,11 +61,11 @@ class Context:
         return replace(batch, actions=_AddingOnSuccess(self, batch, stamp.member))
 
     @property
-    def chain(self) -> "RestOfChain | None":
+    def chain(self) -> RestOfChain | None:
         """The chain of which it is a step."""
         return RestOfChain(self) if self.envelope.last(ChainStamp) else None
 
-    def dispatch(self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
+    def dispatch[M](self, message: M, **options: Unpack[DispatchOptions]) -> Envelope[M]:
         """Dispatch a message only if this handler succeeds, before its own is acknowledged.
 
         There is nothing to await. The id derives from the parent's, so it survives a redelivery.

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from types import FunctionType, MethodType
-from typing import Any, Literal, NoReturn, TypeVar, overload
+from typing import Any, Literal, NoReturn, overload
 
 from messenger.errors import ConfigurationError
 from messenger.retry import RetryService, RetryStrategy
 from messenger.schema import validate
 from messenger.units import to_seconds
-
-F = TypeVar("F", bound=Callable[..., object])
 
 _HANDLER_MARK = "__messenger_handler__"
 _PROVIDER_MARK = "__messenger_provider__"
@@ -35,9 +33,9 @@ class HandlerOptions:
 
 
 @overload
-def handler(function: F, /) -> F: ...
+def handler[F: Callable[..., object]](function: F, /) -> F: ...
 @overload
-def handler(
+def handler[F: Callable[..., object]](
     *,
     name: str | None = None,
     priority: int = 0,
@@ -52,7 +50,7 @@ def handler(
     size: int | None = None,
     wait: float | timedelta | None = None,
 ) -> Callable[[F], F]: ...
-def handler(
+def handler[F: Callable[..., object]](
     function: F | None = None,
     /,
     *,
@@ -121,7 +119,7 @@ def handler(
     return mark if function is None else mark(function)
 
 
-def provider(function: F) -> F:
+def provider[F: Callable[..., object]](function: F) -> F:
     """Mark a function as the source of the type that it returns or yields.
 
     It is called once for each handler call that needs that type. A generator is resumed, or has

@@ -38,7 +38,7 @@ class Enclosure(ABC):
         """Raises `ConfigurationError` if it could not work there."""
 
     @staticmethod
-    def of(item: object) -> "Enclosure | None":
+    def of(item: object) -> Enclosure | None:
         if isinstance(item, type) and issubclass(item, Enclosure):
             item = build(item)
         return item if isinstance(item, Enclosure) else None

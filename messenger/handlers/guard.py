@@ -59,7 +59,7 @@ class Site:
 
     storage: Storage
     rate_limits: Mapping[str, RateLimit]
-    shared: tuple["Guard", ...] = ()
+    shared: tuple[Guard, ...] = ()
     """Those that stand around every handler."""
     handler: str = ""
     message_classes: tuple[type, ...] = ()
@@ -71,7 +71,7 @@ class Guard(ABC):
         """Raises `ConfigurationError` if it could not work there."""
 
     @staticmethod
-    def of(item: object) -> "Guard | None":
+    def of(item: object) -> Guard | None:
         """The guard that an item of a `middleware` list is, or builds with no argument."""
         if isinstance(item, type) and issubclass(item, Guard):
             item = build(item)

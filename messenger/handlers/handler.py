@@ -19,6 +19,7 @@ from messenger.handlers.guard import Run, Site, current_run
 from messenger.handlers.host import Host
 from messenger.handlers.injection import Call, Injector, Values, resolve_annotation
 from messenger.handlers.stack import split_stack
+from messenger.hints import signature_of, unaliased
 from messenger.message import import_path
 from messenger.pipeline import compose, name_of
 from messenger.stamps import HandledStamp, ListenerStamp, LocalStamp
@@ -188,7 +189,7 @@ def _message_classes(function: Callable[..., Any], skip: int) -> tuple[tuple[typ
     bare = inspect.unwrap(function)
     if inspect.isgeneratorfunction(bare) or inspect.isasyncgenfunction(bare):
         raise ConfigurationError(f"the handler {name} yields, so calling it would run nothing")
-    parameters = list(inspect.signature(function).parameters.values())[skip:]
+    parameters = list(signature_of(function).parameters.values())[skip:]
     if not parameters or parameters[0].annotation is inspect.Parameter.empty:
         raise ConfigurationError(
             f"the handler {name} does not say which messages it takes. "
@@ -208,19 +209,17 @@ def _message_classes(function: Callable[..., Any], skip: int) -> tuple[tuple[typ
 
 
 def _members(annotation: Any) -> tuple[Any, ...]:
-    origin = typing.get_origin(annotation)
+    origin = typing.get_origin(annotation := unaliased(annotation))
     if origin is Annotated:
         return _members(typing.get_args(annotation)[0])
-    if origin in (typing.Union, UnionType):
+    if origin is UnionType:
         return tuple(m for option in typing.get_args(annotation) for m in _members(option))
-    if type(annotation).__name__ == "TypeAliasType":
-        return _members(annotation.__value__)
     return (object,) if annotation is Any else (annotation,)
 
 
 def _message_and_error(on_failure: Callable[..., Any], injector: Injector) -> int:
     """How many of `(message, error)` it takes."""
-    parameters = list(inspect.signature(on_failure).parameters.values())[:2]
+    parameters = list(signature_of(on_failure).parameters.values())[:2]
     if len(parameters) == 2 and injector.provides(on_failure, parameters[1]):
         return 1
     return len(parameters)

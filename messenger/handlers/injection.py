@@ -34,6 +34,7 @@ from messenger.handlers.context import Context
 from messenger.handlers.enclosure import AlreadyHandled, Enclosure, Scope, Subject
 from messenger.handlers.rows import Rows
 from messenger.handlers.signals import Discard, Release, Unrecoverable
+from messenger.hints import signature_of, unaliased
 from messenger.loops import Offload
 from messenger.pipeline import is_async, name_of
 
@@ -49,14 +50,16 @@ def resolve_annotation(function: Any, annotation: object) -> Any:
     """One at a time, so that a name imported only for type checkers spoils no other."""
     owner = inspect.unwrap(function.__init__ if inspect.isclass(function) else function)
     try:
-        return typing.get_type_hints(
+        hints = typing.get_type_hints(
             SimpleNamespace(__annotations__={"value": annotation}),
             getattr(owner, "__globals__", {}),
             include_extras=True,
-        )["value"]
+        )
+        return unaliased(hints["value"])
     except Exception as error:
+        written = getattr(annotation, "__forward_arg__", annotation)
         raise ConfigurationError(
-            f"cannot read the annotation {annotation!r} of {name_of(function)} "
+            f"cannot read the annotation {written!r} of {name_of(function)} "
             f"({describe(error)}). Import what it names at the top of the module, "
             "outside `if TYPE_CHECKING`"
         ) from None
@@ -136,7 +139,7 @@ class Injector:
     def needs(self, function: Callable[..., Any], skip: int = 0) -> Needs:
         """The types of the parameters that we fill, after the first `skip`."""
         needs: Needs = {}
-        for parameter in list(inspect.signature(function).parameters.values())[skip:]:
+        for parameter in list(signature_of(function).parameters.values())[skip:]:
             if parameter.kind in _VARIADIC:
                 continue
             key = self._key(function, parameter)
@@ -168,7 +171,7 @@ class Injector:
                     steps.setdefault(needed.key, needed)
         return list(steps.values())
 
-    def with_subscriber(self, subscriber: type) -> "Injector":
+    def with_subscriber(self, subscriber: type) -> Injector:
         """An injector that makes this class too: once, or for each call if it takes parameters."""
         if subscriber in self._providers:
             return self
@@ -180,7 +183,7 @@ class Injector:
         extended._providers = {**self._providers, subscriber: build}
         return extended
 
-    def with_given(self, types: Sequence[object]) -> "Injector":
+    def with_given(self, types: Sequence[object]) -> Injector:
         """An injector for calls that are handed these types too, whatever else provides them."""
         extended = copy(self)
         extended._given = {*self._given, *types}
@@ -194,8 +197,8 @@ class Injector:
     def _key(self, function: Callable[..., Any], parameter: inspect.Parameter) -> object:
         """`Session | None` is filled with a `Session`, if there is a provider of one."""
         key: object = resolve_annotation(function, parameter.annotation)
-        options = [option for option in typing.get_args(key) if option is not type(None)]
-        is_optional = len(options) == 1 and typing.get_origin(key) in (typing.Union, UnionType)
+        options = [unaliased(option) for option in typing.get_args(key) if option is not type(None)]
+        is_optional = len(options) == 1 and isinstance(key, UnionType)
         return options[0] if is_optional and key not in self._providers else key
 
     def _step(self, key: object, function: Callable[..., Any]) -> _Step:
@@ -352,7 +355,7 @@ def _once(build: Callable[[], object]) -> Callable[[], object]:
 def _provided_type(function: Callable[..., Any]) -> object:
     if isinstance(function, type):
         return function
-    annotation = inspect.signature(function).return_annotation
+    annotation = signature_of(function).return_annotation
     if annotation is inspect.Signature.empty:
         raise ConfigurationError(
             f"the provider {name_of(function)} needs a return annotation, to say what it provides"
@@ -361,7 +364,7 @@ def _provided_type(function: Callable[..., Any]) -> object:
     bare = inspect.unwrap(function)
     yields = inspect.isgeneratorfunction(bare) or inspect.isasyncgenfunction(bare)
     if yields and typing.get_origin(provided) in _YIELDING:
-        return typing.get_args(provided)[0]
+        return unaliased(typing.get_args(provided)[0])
     return provided
 
 

@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from functools import cache, cached_property
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import CoreSchema, core_schema
 
 from messenger.errors import ConfigurationError, MessengerError
 from messenger.handlers.signals import Unrecoverable
-
-T = TypeVar("T")
 
 
 class ModelNotFound(Unrecoverable, MessengerError):
@@ -116,7 +114,7 @@ class _SqlAlchemyTable(Table):
         return state.has_identity and not (state.session and state.session.in_transaction())
 
     def parse(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(map(TypeAdapter.validate_python, self._adapters, parts))
+        return tuple(map(TypeAdapter.validate_python, self._adapters, parts, strict=True))
 
     def load(self, parts: tuple[Any, ...], session: Any) -> Any:
         return session.get(self.model, parts)
@@ -191,5 +189,7 @@ class RefMark:
         )
 
 
-Ref: TypeAlias = Annotated[T, RefMark()]
+# Not a `type` statement, under which pydantic would show the mark `T` and not the model.
+T = TypeVar("T")
+Ref = Annotated[T, RefMark()]
 """`invoice: Ref[Invoice]` takes a row or its key, and gives the handler the row as it is then."""

@@ -26,9 +26,9 @@ class Rows:
         self._tables = tables
 
     @classmethod
-    def of(cls, subject: Subject, is_async: bool, provided: Iterable[object]) -> "Rows | None":
+    def of(cls, subject: Subject, is_async: bool, provided: Iterable[object]) -> Rows | None:
         """None if none of the handler's messages has a `Ref`."""
-        seen: set[type] = set()
+        seen: set[object] = set()
         tables = [table for each in subject.message_classes for table in _tables(each, seen)]
         if not any(table.needs_session for table in tables):
             return cls(subject, tables, None) if tables else None
@@ -116,7 +116,7 @@ def _swap(value: Any, row_of: Callable[[Any], Any]) -> Any:
         return row_of(value)
     if kind in (list, tuple, set, frozenset):
         items = [_swap(item, row_of) for item in value]
-        return value if all(map(is_, items, value)) else kind(items)
+        return value if all(map(is_, items, value, strict=True)) else kind(items)
     if kind is dict:
         return value | changes if (changes := _changes(value.items(), row_of)) else value
     if is_message_class(kind):
@@ -138,12 +138,16 @@ def _field_names(kind: Any) -> Iterable[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _tables(annotation: Any, seen: set[type]) -> Iterator[Table]:
+def _tables(annotation: Any, seen: set[object]) -> Iterator[Table]:
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is Annotated and RefMark in map(type, arguments):
         yield table_of(arguments[0])
         return
-    if is_message_class(annotation) and annotation not in seen:
+    named = typing.get_origin(annotation) or annotation
+    if isinstance(named, typing.TypeAliasType) and named not in seen:
+        seen.add(named)
+        arguments = (*arguments, named.__value__)
+    elif is_message_class(annotation) and annotation not in seen:
         seen.add(annotation)
         arguments = _annotations(annotation)
     for argument in arguments:

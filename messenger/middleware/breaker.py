@@ -63,7 +63,7 @@ class ThrottlesExceptions(Guard):
                 held = await self._wait_until_closed(storage, key, run)
             try:
                 envelope = await call_next(envelope)
-            except (Discard, Release, StoreUnavailable):
+            except Discard, Release, StoreUnavailable:
                 raise
             except Exception as error:
                 if self._counts(error):

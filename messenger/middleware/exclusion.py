@@ -102,7 +102,7 @@ async def _call_holding(
     run.locks += (lock,)
     try:
         return await call_next(envelope)
-    except (HandlerOverran, asyncio.CancelledError):
+    except HandlerOverran, asyncio.CancelledError:
         _forget(lock, run)  # Its thread may run on until the process ends.
         raise
     except BaseException:

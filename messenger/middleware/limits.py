@@ -22,7 +22,7 @@ from messenger.stamps import TurnsStamp
 _NEWCOMERS_PATIENCE = 0.02
 _PATIENCE_AT_ITS_TURN = 1.5
 
-_from_transport: ContextVar[dict[str, "_Ticket"]] = ContextVar("messenger.tickets")
+_from_transport: ContextVar[dict[str, _Ticket]] = ContextVar("messenger.tickets")
 
 
 class RateLimited(Guard):

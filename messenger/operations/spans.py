@@ -130,7 +130,7 @@ def _current(span: Span) -> AbstractContextManager[Span]:
 def _ending(span: Span) -> Iterator[None]:
     try:
         yield
-    except (Release, Discard):
+    except Release, Discard:
         raise
     except Exception as error:
         span.set_attribute("error.type", import_path(type(error)).removeprefix("builtins."))

@@ -58,7 +58,7 @@ class Durations:
     def mean(self) -> float | None:
         return self.total / self.count if self.count else None
 
-    def add(self, other: "Durations") -> None:
+    def add(self, other: Durations) -> None:
         self.count += other.count
         self.total += other.total
         self.longest = max(self.longest, other.longest)
@@ -73,7 +73,7 @@ class Activity:
     wait: Durations = field(default_factory=Durations)
     run: Durations = field(default_factory=Durations)
 
-    def add(self, other: "Activity") -> None:
+    def add(self, other: Activity) -> None:
         for outcome, count in other.outcomes.items():
             self.outcomes[outcome] = self.outcomes.get(outcome, 0) + count
         self.wait.add(other.wait)

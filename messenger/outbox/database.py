@@ -1,9 +1,7 @@
 """What the outbox needs from a database."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Literal, Protocol
 
 Kind = Literal["postgresql", "mysql", "sqlite"]
 
@@ -26,7 +24,7 @@ class OutboxDatabase(Protocol):
     @property
     def kind(self) -> Kind: ...
 
-    def transact(self, work: Callable[[Cursor], T], *, writes: bool) -> T:
+    def transact[T](self, work: Callable[[Cursor], T], *, writes: bool) -> T:
         """With `writes`, as one transaction. Without, each statement may stand alone."""
 
     def setup(self) -> None:

@@ -14,7 +14,7 @@ from sqlalchemy.util import await_only
 from messenger.envelope import Status
 from messenger.errors import ConfigurationError, RoutingError
 from messenger.loops import in_thread, run_blocking
-from messenger.outbox.database import Cursor, T
+from messenger.outbox.database import Cursor
 from messenger.outbox.tables import Outbox, fetch, shorten_delays
 from messenger.outbox.transaction import Transaction
 from messenger.plans import Holder, Plan
@@ -60,16 +60,16 @@ class SessionOrConnection(Transaction):
         """For a handler that runs inline: a session, if there is one, has changes to flush."""
         self.is_async = _is_async(given)
 
-    def run(self, work: Callable[[Cursor], T]) -> T:
+    def run[T](self, work: Callable[[Cursor], T]) -> T:
         return self._run_on(self.owner, work)
 
-    async def arun(self, work: Callable[[Cursor], T]) -> T:
+    async def arun[T](self, work: Callable[[Cursor], T]) -> T:
         if not self.is_async:
             return await super().arun(work)
         result: T = await self.owner.run_sync(self._run_on, work)
         return result
 
-    def _run_on(self, given: Session | Connection, work: Callable[[Cursor], T]) -> T:
+    def _run_on[T](self, given: Session | Connection, work: Callable[[Cursor], T]) -> T:
         connection = _connection_of(given) if isinstance(given, Session) else given
         if _same_database.get(connection.engine.pool) is not self.outbox:
             self._check(connection)

@@ -8,7 +8,7 @@ from typing import Any
 from messenger.bulk import BulkHolder
 from messenger.envelope import Status
 from messenger.loops import on_caller
-from messenger.outbox.database import Cursor, T
+from messenger.outbox.database import Cursor
 from messenger.outbox.tables import Outbox
 from messenger.plans import Plan
 
@@ -23,10 +23,10 @@ class Transaction(BulkHolder):
         self.outbox = outbox
 
     @abstractmethod
-    def run(self, work: Callable[[Cursor], T]) -> T:
+    def run[T](self, work: Callable[[Cursor], T]) -> T:
         """Do the work inside the transaction. Called on the thread that has it."""
 
-    async def arun(self, work: Callable[[Cursor], T]) -> T:
+    async def arun[T](self, work: Callable[[Cursor], T]) -> T:
         return await on_caller(partial(self.run, work))
 
     async def hold_all(self, plans: list[Plan]) -> None:

@@ -113,6 +113,6 @@ def _instant(headers: Headers, name: str) -> float | None:
         return None
     try:
         instant = datetime.fromisoformat(text)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise UndecodableMessage(f"The task's `{name}` is not an ISO 8601 time.") from None
     return instant.replace(tzinfo=instant.tzinfo or UTC).timestamp()

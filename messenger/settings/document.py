@@ -120,7 +120,7 @@ class _Reader:
         try:
             is_typed = node.tag in _TYPED_TAGS
             return Value(self.loader.construct_object(node) if is_typed else node.value, line)
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise problem_at(self.file, line, "this value cannot be read; quote it") from None
 
     def _mapping(self, node: yaml.MappingNode, depth: int) -> dict[str, Value]:

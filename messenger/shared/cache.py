@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from secrets import token_hex
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from pydantic import BaseModel
 from pydantic_core import from_json
@@ -23,7 +23,6 @@ from messenger.units import to_seconds
 
 logger = logging.getLogger("messenger.store")
 
-T = TypeVar("T")
 Ttl = float | timedelta | None
 
 MAX_VALUE_BYTES = 16 * 1024 * 1024
@@ -76,14 +75,14 @@ class Cache:
     def decrement(self, key: str, by: int = 1, ttl: Ttl = None) -> int:
         return self.increment(key, -by, ttl)
 
-    def remember(self, key: str, ttl: Ttl, compute: Callable[[], T]) -> T:
+    def remember[T](self, key: str, ttl: Ttl, compute: Callable[[], T]) -> T:
         """The value, computed if it is absent: by one caller, while the others wait."""
         value: T = self.get(key, _MISS)
         if value is _MISS:
             value = run_without_loop(self._compute_once(BLOCKING, key, ttl, compute))
         return value
 
-    def remember_forever(self, key: str, compute: Callable[[], T]) -> T:
+    def remember_forever[T](self, key: str, compute: Callable[[], T]) -> T:
         return self.remember(key, None, compute)
 
     async def aget(self, key: str, default: Any = None) -> Any:
@@ -111,17 +110,17 @@ class Cache:
         return await in_thread(self.decrement, key, by, ttl)
 
     @overload
-    async def aremember(self, key: str, ttl: Ttl, compute: Callable[[], Awaitable[T]]) -> T: ...
+    async def aremember[T](self, key: str, ttl: Ttl, compute: Callable[[], Awaitable[T]]) -> T: ...
     @overload
-    async def aremember(self, key: str, ttl: Ttl, compute: Callable[[], T]) -> T: ...
+    async def aremember[T](self, key: str, ttl: Ttl, compute: Callable[[], T]) -> T: ...
     async def aremember(self, key: str, ttl: Ttl, compute: Callable[[], Any]) -> Any:
         value = await self.aget(key, _MISS)
         return await self._compute_once(ASYNCIO, key, ttl, compute) if value is _MISS else value
 
     @overload
-    async def aremember_forever(self, key: str, compute: Callable[[], Awaitable[T]]) -> T: ...
+    async def aremember_forever[T](self, key: str, compute: Callable[[], Awaitable[T]]) -> T: ...
     @overload
-    async def aremember_forever(self, key: str, compute: Callable[[], T]) -> T: ...
+    async def aremember_forever[T](self, key: str, compute: Callable[[], T]) -> T: ...
     async def aremember_forever(self, key: str, compute: Callable[[], Any]) -> Any:
         return await self.aremember(key, None, compute)
 

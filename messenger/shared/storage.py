@@ -11,15 +11,12 @@ from hashlib import blake2b
 from itertools import count
 from math import inf
 from time import monotonic, sleep
-from typing import TypeVar
 from weakref import WeakSet
 
 from messenger import clock
 from messenger.errors import ConfigurationError, StoreError
 from messenger.loops import in_thread, inherited
 from messenger.store import MAX_KEY_BYTES, Change, Store
-
-T = TypeVar("T")
 
 Renewal = Callable[[], object]
 
@@ -28,7 +25,7 @@ _STRIPES = 64
 _LONGEST_QUEUEING = 2.0
 _LONGEST_GAP = 3600.0
 
-_storages: WeakSet["Storage"] = WeakSet()
+_storages: WeakSet[Storage] = WeakSet()
 
 
 def key_for(kind: str, text: str) -> str:
@@ -123,7 +120,7 @@ class Storage:
             self._offset, self._calibrated = theirs - (before + after) / 2, monotonic()
         return clock.ticks() + self._offset
 
-    def transact(self, key: str, attempt: Callable[[], tuple[list[Change], T]]) -> T:
+    def transact[T](self, key: str, attempt: Callable[[], tuple[list[Change], T]]) -> T:
         """Read and decide in `attempt`, again and again until its changes to `key` commit."""
         # Our own threads take turns, which spares conflicts, but not behind a silent store.
         stripe = self._stripes[hash(key) % _STRIPES]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 from math import inf
 from types import EllipsisType
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, Self, Unpack, overload
 
 from messenger import clock
 from messenger.envelope import Envelope
@@ -25,12 +25,11 @@ from messenger.worker.limits import Summary
 # Both pytest and unittest then point at the test's own line.
 __tracebackhide__ = __unittest = True
 
-M = TypeVar("M")
-Test = Callable[[M], object]
+type Test[M] = Callable[[M], object]
 
 _MOST_DELIVERIES = 10_000
 
-active: list["Fake"] = []
+active: list[Fake] = []
 """Those that are not yet restored, oldest first."""
 
 
@@ -95,7 +94,7 @@ class Fake:
     @overload
     def dispatched(self, /, **where: Unpack[Where]) -> list[object]: ...
     @overload
-    def dispatched(
+    def dispatched[M](
         self, what: type[M], test: Test[M] | None = None, /, **where: Unpack[Where]
     ) -> list[M]: ...
     def dispatched(
@@ -104,7 +103,7 @@ class Fake:
         """In order. One that was sent is read back from its bytes, as a worker would read it."""
         return [envelope.message for envelope in self.envelopes(what, test, **where)]
 
-    def envelopes(
+    def envelopes[M](
         self, what: type[M], test: Test[M] | None = None, /, **where: Unpack[Where]
     ) -> list[Envelope[M]]:
         """The same, with their ids and the stamps that travel with them."""
@@ -131,7 +130,7 @@ class Fake:
         return self._catch_up().batches()
 
     @overload
-    def assert_dispatched(
+    def assert_dispatched[M](
         self,
         what: type[M],
         test: Test[M] | None = None,
@@ -145,7 +144,7 @@ class Fake:
         self, what: Test[object], /, *, times: int | None = None, **where: Unpack[Where]
     ) -> object: ...
     @overload
-    def assert_dispatched(
+    def assert_dispatched[M](
         self, what: M, /, *, times: int | None = None, **where: Unpack[Where]
     ) -> M: ...
     def assert_dispatched(
@@ -168,7 +167,7 @@ class Fake:
         return found[0]
 
     @overload
-    def assert_not_dispatched(
+    def assert_not_dispatched[M](
         self, what: type[M], test: Test[M] | None = None, /, **where: Unpack[Where]
     ) -> None: ...
     @overload

@@ -25,7 +25,7 @@ from messenger.workflows.schedule import Scheduler
 class Application(Infrastructure):
     """Building it imports none of the user's code. Asking for `code` does."""
 
-    integrations: ClassVar[list[Callable[["Application"], None]]] = []
+    integrations: ClassVar[list[Callable[[Application], None]]] = []
     """Each sees every new application, before its code is loaded."""
 
     def __init__(self, settings: Settings, origin: Origin, given: Callable[[str], Values]) -> None:

@@ -159,7 +159,7 @@ class Worker:
         self._timekeeper = Timekeeper(lambda: self.stop(OVERRAN), self._on_blocked)
         # An overrunning handler keeps its thread, and its `on_failure` needs another.
         self._pool = ThreadPool(2 * self.limits.concurrency, "messenger-handler")
-        self._runner.lanes = list(map(self._lane, self.sources, self.feeds))
+        self._runner.lanes = list(map(self._lane, self.sources, self.feeds, strict=True))
         self._trials = Trials(self._runner, self._trial_lane)
         self._wakeups = Mailbox(asyncio.get_running_loop(), lambda _: self._on_wakeup())
 

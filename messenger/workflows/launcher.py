@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from messenger import headers as wire
 from messenger.envelope import Status
@@ -29,14 +29,13 @@ from messenger.workflows.record import CATCH, PROCEED, STOP, Mark, Record, Sheet
 
 logger = logging.getLogger("messenger.workflows")
 
-P = TypeVar("P", ChainPlan, BatchPlan)
 
 Counter = Callable[[str, Count], Awaitable[Sheet | None]]
 
 
 class RunInline(Protocol):
     async def __call__(
-        self, launcher: "Launcher", send: Send, sequel: Sequel, failure: Failure | None
+        self, launcher: Launcher, send: Send, sequel: Sequel, failure: Failure | None
     ) -> Sequel | None:
         """Handle it here and now. If it succeeded, give what is to follow."""
 
@@ -260,7 +259,7 @@ class Launcher:
             self.status = Status.DUPLICATE
 
 
-def _told_of(plan: P, failure: Failure | None) -> P:
+def _told_of[P: (ChainPlan, BatchPlan)](plan: P, failure: Failure | None) -> P:
     """Where a callback is a chain or a batch, each of its messages has the `context.failure`."""
 
     def told(part: Plan) -> Plan:

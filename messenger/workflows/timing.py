@@ -93,6 +93,6 @@ def time_zone(name: str | None) -> tzinfo:
 
     try:
         return UTC if name in (None, "UTC") else ZoneInfo(str(name))
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         hint = suggest(str(name), available_timezones())
         raise ConfigurationError(f"there is no time zone {name!r}. {hint}") from None

@@ -2,8 +2,6 @@ import json
 import os
 from pathlib import Path
 
-import django
-
 BASE_DIR = Path(__file__).parent
 SECRET_KEY = "test"
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
@@ -16,7 +14,7 @@ def sqlite(name):
     return {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": BASE_DIR / f"{name}.db",
-        "OPTIONS": {"transaction_mode": "IMMEDIATE"} if django.VERSION >= (5, 1) else {},
+        "OPTIONS": {"transaction_mode": "IMMEDIATE"},
         "TEST": {"NAME": BASE_DIR / f"test_{name}.db"},
     }
 

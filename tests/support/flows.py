@@ -26,9 +26,9 @@ class Part(Message, name="part"):
     discards: bool = False
     waits: bool = False
     cancels: bool = False
-    adds: tuple["Part", ...] = ()
-    prepends: tuple["Part", ...] = ()
-    appends: tuple["Part", ...] = ()
+    adds: tuple[Part, ...] = ()
+    prepends: tuple[Part, ...] = ()
+    appends: tuple[Part, ...] = ()
 
 
 class Local(Part, name="local"):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import httpx
+import httpx2
 import psutil
 
 from support.servers import accepts_connections, free_ports
@@ -67,7 +67,7 @@ class Site:
         [port] = free_ports(1)
         self.start(*command.format(port=port).split())
         self.wait_until(lambda: accepts_connections(port))
-        return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False)
+        return httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False)
 
     def log(self):
         return self._log.read_text()

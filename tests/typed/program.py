@@ -76,6 +76,8 @@ bus = Bus([ship, bill], providers=[carrier], middleware=[audit], transports={"a"
 def blocking(context: Context) -> None:
     envelope = bus.dispatch(Ship(order=1), delay=timedelta(minutes=1), stamps=[Tenant(name="a")])
     assert_type(envelope, Envelope[Ship])
+    widened: Envelope[object] = envelope
+    assert widened.id
     assert_type(envelope.message.order, int)
     assert_type(envelope.status, Status)
     assert_type(bus.dispatch_many(Ship(order=n) for n in range(3)), int)

@@ -1,12 +1,9 @@
 """Splitting a send into calls that a broker will take."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def batches(
+def batches[T](
     items: Iterable[T], size_of: Callable[[T], int], *, most_items: int, most_bytes: int
 ) -> Iterator[list[T]]:
     """In order, and within both limits. An item that is too large by itself goes alone."""

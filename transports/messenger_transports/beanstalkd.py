@@ -108,7 +108,7 @@ class BeanstalkdTransport:
             results += [error] * (len(packets) - len(results))
         return results
 
-    async def receiver(self, queue: str) -> "BeanstalkdReceiver":
+    async def receiver(self, queue: str) -> BeanstalkdReceiver:
         line = _Line(self._address, queue)
         version = str((await line.run(greenstalk.Client.stats))["version"])
         if (0,) < tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_VERSION:
@@ -143,7 +143,7 @@ class BeanstalkdTransport:
 
         return await self._line.run(purge_all)
 
-    async def browse(self, queue: str) -> "BeanstalkdCursor":
+    async def browse(self, queue: str) -> BeanstalkdCursor:
         return BeanstalkdCursor(_Line(self._address, queue), (await self.count(queue)).ready or 0)
 
     async def close(self) -> None:

@@ -5,14 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Generic, TypeVar
 
 from messenger.errors import TransportUnavailable
 from messenger.threads import ThreadPool
 from messenger.transport import Delivery, TransportConfig
-
-C = TypeVar("C")
-T = TypeVar("T")
 
 _TIMEOUT = 10.0
 # A server that takes longer over one reply is given up, in time to try a new connection.
@@ -28,7 +24,7 @@ def require_one_host(config: TransportConfig) -> None:
         )
 
 
-class Line(ABC, Generic[C]):
+class Line[C](ABC):
     """It connects when it is used and hangs up at any error, which loses what is `held`."""
 
     def __init__(self, name: str, errors: tuple[type[Exception], ...]) -> None:
@@ -45,7 +41,7 @@ class Line(ABC, Generic[C]):
     @abstractmethod
     def disconnect(self, client: C) -> None: ...
 
-    async def run(self, work: Callable[[C], T], timeout: float = _TIMEOUT) -> T:
+    async def run[T](self, work: Callable[[C], T], timeout: float = _TIMEOUT) -> T:
         self._thread = self._thread or ThreadPool(1, "messenger-line")
         return await self._thread.run(partial(self._run, work, monotonic() + timeout))
 
@@ -67,7 +63,7 @@ class Line(ABC, Generic[C]):
             with suppress(*self._errors):
                 end(client)
 
-    def _run(self, work: Callable[[C], T], deadline: float) -> T:
+    def _run[T](self, work: Callable[[C], T], deadline: float) -> T:
         if (timeout := deadline - monotonic()) <= 0:
             raise TransportUnavailable(f"{self.name} did not answer in time.")
         try:

@@ -64,7 +64,7 @@ class MemoryTransport:
             queue.put((now + packet.delay, next(self._places), packet))
         return [None] * len(packets)
 
-    async def receiver(self, queue: str) -> "MemoryReceiver":
+    async def receiver(self, queue: str) -> MemoryReceiver:
         return MemoryReceiver(self._queues[queue])
 
     async def count(self, queue: str) -> Counts:
@@ -78,7 +78,7 @@ class MemoryTransport:
         self._queues[queue].waiting.clear()
         return purged
 
-    async def browse(self, queue: str) -> "MemoryCursor":
+    async def browse(self, queue: str) -> MemoryCursor:
         return MemoryCursor(self._queues[queue])
 
     async def close(self) -> None:

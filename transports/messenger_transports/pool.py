@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Generic, TypeVar
-
-C = TypeVar("C")
 
 # A firewall may forget an idle connection without telling either end.
 _TRUSTED_FOR = 5.0
 PING_TIMEOUT = 1.0
 
 
-class IdleConnections(Generic[C]):
+class IdleConnections[C]:
     """Each is checked before it is used, since a write cannot be tried again afterwards."""
 
     def __init__(self, is_alive: Callable[[C, bool], bool], close: Callable[[C], None]) -> None:

@@ -17,6 +17,6 @@ def dump(headers: Headers) -> bytes:
 def load(text: str | bytes) -> Headers:
     try:
         headers = from_json(text)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         headers = None
     return headers if type(headers) is dict else load_headers(text)

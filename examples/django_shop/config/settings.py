@@ -17,7 +17,7 @@ DATABASES = {
 }
 
 INSTALLED_APPS = ["messenger.contrib.django", "shop"]
-EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+MAILERS = {"default": {"BACKEND": "django.core.mail.backends.console.EmailBackend"}}
 MESSENGER = {
     "name": "django_shop",
     "transports": {
@@ -29,4 +29,4 @@ MESSENGER = {
 if mailer := os.environ.get("MAILER_DSN"):
     MESSENGER["mailer"] = mailer
     MESSENGER["routing"]["messenger.send_email"] = "async"
-    EMAIL_BACKEND = "messenger.contrib.django.mail.EmailBackend"
+    MAILERS["default"]["BACKEND"] = "messenger.contrib.django.mail.EmailBackend"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import django
 from django.conf import settings
 from django.core import checks
 from django.db import connections
@@ -12,6 +11,8 @@ from messenger.bus import Bus
 from messenger.contrib import django as integration
 from messenger.contrib.django.database import DjangoDatabase
 from messenger.errors import MessengerError
+
+_MAIL_BACKEND = "messenger.contrib.django.mail.EmailBackend"
 
 
 def check_bus(**_: Any) -> list[Any]:
@@ -27,7 +28,7 @@ def _check_sqlite(bus: Bus) -> Iterator[Any]:
     if not (isinstance(database, DjangoDatabase) and database.kind == "sqlite"):
         return
     mode = connections[database.alias].settings_dict["OPTIONS"].get("transaction_mode")
-    if django.VERSION >= (5, 1) and str(mode).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
+    if str(mode).upper() not in ("IMMEDIATE", "EXCLUSIVE"):
         yield checks.Warning(
             "Workers write to this SQLite database too, so a transaction that reads before it "
             "writes may fail with 'database is locked'.",
@@ -37,14 +38,15 @@ def _check_sqlite(bus: Bus) -> Iterator[Any]:
 
 
 def _check_mail(bus: Bus) -> Iterator[Any]:
-    if settings.EMAIL_BACKEND != "messenger.contrib.django.mail.EmailBackend":
+    backends = [mailer.get("BACKEND") for mailer in getattr(settings, "MAILERS", {}).values()]
+    if _MAIL_BACKEND not in (backends or [getattr(settings, "EMAIL_BACKEND", None)]):
         return
     from messenger.mail import SendEmail
 
     code = bus.application.code
     if not code.dispatchers[None].handlers_for(SendEmail):
         yield checks.Warning(
-            "EMAIL_BACKEND dispatches e-mail, and nothing here sends it.",
+            "Django dispatches its e-mail, and nothing here sends it.",
             hint='Set "mailer" in MESSENGER to an smtp:// DSN.',
             id="messenger.W002",
         )

@@ -10,7 +10,7 @@ from django.db import Error, connections
 from django.db.transaction import atomic
 
 from messenger.errors import TransportUnavailable
-from messenger.outbox.database import Cursor, Kind, T
+from messenger.outbox.database import Cursor, Kind
 
 
 class QuestionMarkCursor:
@@ -33,7 +33,7 @@ class DjangoDatabase:
         self.alias = alias
         self.kind: Kind = connections[alias].vendor
 
-    def transact(self, work: Callable[[Cursor], T], *, writes: bool) -> T:
+    def transact[T](self, work: Callable[[Cursor], T], *, writes: bool) -> T:
         connection = connections[self.alias]
         try:
             connection.ensure_connection()

@@ -1,4 +1,4 @@
-"""`EMAIL_BACKEND = "messenger.contrib.django.mail.EmailBackend"`."""
+"""A backend for Django's `MAILERS`."""
 
 import logging
 from collections.abc import Iterable
@@ -14,6 +14,10 @@ logger = logging.getLogger("messenger.mail")
 
 class EmailBackend(BaseEmailBackend):  # type: ignore[misc]
     """Dispatches each e-mail as a `SendEmail`."""
+
+    def __init__(self, fail_silently: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self.fail_silently = fail_silently
 
     def send_messages(self, email_messages: Iterable[Any]) -> int:
         # All are converted first, so that a bad one sends none.

@@ -18,7 +18,7 @@ from messenger.envelope import Status
 from messenger.errors import ConfigurationError
 from messenger.handlers.injection import Values
 from messenger.loops import has_blocking_caller, on_caller, run_blocking, run_without_loop
-from messenger.outbox.database import Cursor, T
+from messenger.outbox.database import Cursor
 from messenger.outbox.tables import Outbox, first_sends
 from messenger.outbox.transaction import Transaction
 from messenger.plans import Holder, Plan
@@ -81,7 +81,7 @@ class _Atomic(Transaction):
         super().__init__(outbox)
         self.owner = connections[alias]
 
-    def run(self, work: Callable[[Cursor], T]) -> T:
+    def run[T](self, work: Callable[[Cursor], T]) -> T:
         """An error is Django's own, and spoils the transaction as a failed `save()` would."""
         with mark_for_rollback_on_error(self.owner.alias), self.owner.cursor() as cursor:
             return work(QuestionMarkCursor(cursor))
@@ -107,7 +107,7 @@ def _is_open(connection: Any) -> bool:
     return connection.connection is not None and not connection.autocommit
 
 
-async def _on_callers_thread(function: Callable[[], T]) -> T:
+async def _on_callers_thread[T](function: Callable[[], T]) -> T:
     if getattr(AsyncToSync.executors, "current", None) and not has_blocking_caller():
         return await sync_to_async(function)()
     return await on_caller(function)

@@ -220,7 +220,11 @@ class Connections(Case):
         assert notes() == ["a", "b", "aa", "bb"]
 
 
-@override_settings(EMAIL_BACKEND="messenger.contrib.django.mail.EmailBackend")
+QUEUED = {"BACKEND": "messenger.contrib.django.mail.EmailBackend"}
+QUIET = QUEUED | {"OPTIONS": {"fail_silently": True}}
+
+
+@override_settings(MAILERS={"default": QUEUED, "quiet": QUIET})
 class Mail(Case):
     def test_an_email_goes_only_if_its_transaction_commits(self):
         for block, subject in ((rolled_back, "x"), (atomic, "a")):
@@ -238,7 +242,7 @@ class Mail(Case):
     def test_fail_silently_covers_an_email_that_cannot_be_queued(self):
         email = ("a", "too long", "a@example.com", ["b@example.com"])
         with mock.patch.object(bus.application.links["async"], "max_body_size", 10):
-            assert mail.send_mail(*email, fail_silently=True) == 0
+            assert mail.send_mail(*email, using="quiet") == 0
             with self.assertRaises(InvalidMessage):
                 mail.send_mail(*email)
 

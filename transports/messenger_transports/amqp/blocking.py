@@ -61,9 +61,9 @@ class _Line:
         if monotonic() - self._used_at > _TRUSTED_FOR:
             try:
                 self._connection.drain_events(timeout=0)
-            except (TimeoutError, ssl.SSLWantReadError):
+            except TimeoutError, ssl.SSLWantReadError:
                 return True
-            except (AMQPError, OSError):
+            except AMQPError, OSError:
                 pass
             return False
         return True
@@ -151,7 +151,7 @@ class BlockingPublisher:
             return line
         try:
             return _Line(self._server, timeout)
-        except (KombuError, AMQPError, OSError):
+        except KombuError, AMQPError, OSError:
             return None  # The I/O loop will try too, and knows how to say what is wrong.
 
 

@@ -19,7 +19,7 @@ def _or_else(decoder: _Decoder, fallback: _Decoder) -> _Decoder:
     def lenient(data: bytes) -> tuple[int, Any]:
         try:
             return decoder(data)
-        except (ValueError, OverflowError, OSError, RecursionError):
+        except ValueError, OverflowError, OSError, RecursionError:
             return fallback(data)
 
     return lenient

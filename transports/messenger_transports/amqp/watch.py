@@ -8,14 +8,12 @@ import asyncio
 import math
 import ssl
 from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import Any
 
 from aiormq import exceptions as amqp_errors
 from aiormq.abc import AbstractChannel, AbstractConnection
 from aiormq.connection import TransportFactory
 from yarl import URL
-
-T = TypeVar("T")
 
 # Silence is counted in these and not by the clock, so that a stall of our own is not taken for it.
 _TICK = 1.0
@@ -114,7 +112,7 @@ async def _is_blocked(connection: AbstractConnection) -> bool:
     return False
 
 
-def start_quietly(work: Awaitable[T]) -> asyncio.Future[T]:
+def start_quietly[T](work: Awaitable[T]) -> asyncio.Future[T]:
     """For work whose failure is of no interest."""
     task = asyncio.ensure_future(work)
     task.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -162,7 +162,7 @@ class KombuTransport:
             results += [error] * (len(packets) - len(results))
         return results
 
-    async def receiver(self, queue: str) -> "KombuReceiver":
+    async def receiver(self, queue: str) -> KombuReceiver:
         line = self._new_line()
         await line.run(lambda session: session.queue(queue))
         return KombuReceiver(line, queue)
@@ -180,7 +180,7 @@ class KombuTransport:
         names = (queue, _waiting_room(queue))
         return await self._line.run(lambda s: sum(s.queue(name).purge() for name in names))
 
-    async def browse(self, queue: str) -> "KombuCursor":
+    async def browse(self, queue: str) -> KombuCursor:
         receiver = KombuReceiver(self._new_line(), queue)
         return KombuCursor(receiver, (await self.count(queue)).ready or 0)
 

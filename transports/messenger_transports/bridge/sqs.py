@@ -131,7 +131,7 @@ class SqsTransport:
         )
         return results
 
-    async def receiver(self, queue: str) -> "SqsReceiver":
+    async def receiver(self, queue: str) -> SqsReceiver:
         await self.count(queue)
         return SqsReceiver(self._client, queue, self.lease)
 
@@ -154,7 +154,7 @@ class SqsTransport:
         await self._client.call(queue, "purge_queue")
         return (counts.ready or 0) + (counts.delayed or 0)
 
-    async def browse(self, queue: str) -> "SqsCursor":
+    async def browse(self, queue: str) -> SqsCursor:
         receiver = SqsReceiver(self._client, queue, _BROWSING_SECONDS)
         return SqsCursor(receiver, (await self.count(queue)).ready or 0)
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from messenger.errors import TransportError, TransportUnavailable
-
-T = TypeVar("T")
 
 
 class SqlCursor(Protocol):
@@ -47,7 +45,7 @@ class Database(Protocol):
     def has_returning(self) -> bool:
         """Whether a DELETE is known to take RETURNING."""
 
-    def transact(
+    def transact[T](
         self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
     ) -> T:
         """Run `work` as one transaction, from any thread. Raises only `TransportError`s:

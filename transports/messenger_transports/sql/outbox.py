@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
 
 from messenger.transport import TransportConfig
 from messenger_transports.patience import ADMIN_TIMEOUT, REPLY_TIMEOUT
@@ -14,8 +13,6 @@ from messenger_transports.sql.database import Database, SqlCursor
 from messenger_transports.sql.schema import Schema
 from messenger_transports.sql.sqlite import SqliteDatabase, database_file
 from messenger_transports.sql.transport import SqlOptions
-
-T = TypeVar("T")
 
 
 class SqlOutboxDatabase:
@@ -30,7 +27,7 @@ class SqlOutboxDatabase:
         self._by_process: dict[int, tuple[Database, Schema]] = {}
         self._ours()
 
-    def transact(self, work: Callable[[SqlCursor], T], *, writes: bool) -> T:
+    def transact[T](self, work: Callable[[SqlCursor], T], *, writes: bool) -> T:
         return self._ours()[1].transact(work, monotonic() + REPLY_TIMEOUT, writes)
 
     def setup(self) -> None:

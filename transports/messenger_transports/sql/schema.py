@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import TypeVar
 
 from messenger.errors import TransportError
 from messenger_transports.sql.database import Database, MissingTable, SqlCursor
-
-T = TypeVar("T")
 
 SCHEMA_VERSION = 1
 _SCHEMA_TABLE = "messenger_schema"
@@ -37,7 +34,7 @@ class Schema:
         self._database.transact(self._run_statements, _left(deadline), writes=True)
         self.is_checked = True
 
-    def transact(
+    def transact[T](
         self, work: Callable[[SqlCursor], T], deadline: float, writes: bool, alone: bool = False
     ) -> T:
         """As the database's own, with the table there."""

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from messenger.errors import TransportError, TransportUnavailable
 from messenger_transports.pool import PING_TIMEOUT, IdleConnections
 from messenger_transports.sql.database import CommitUnknown, Dialect, SqlCursor
 from messenger_transports.sql.watchdog import watchdog
 
-T = TypeVar("T")
 Host = tuple[str | None, int | None]
 
 # The server's own limit on a statement or a transaction whose caller has gone. Behind a dead link
@@ -109,7 +108,7 @@ class ServerDatabase(ABC):
     @abstractmethod
     def translate(self, error: Exception) -> TransportError: ...
 
-    def transact(
+    def transact[T](
         self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
     ) -> T:
         deadline = monotonic() + timeout
@@ -152,7 +151,7 @@ class ServerDatabase(ABC):
     def close(self) -> None:
         self._idle.clear()
 
-    def _transact_once(
+    def _transact_once[T](
         self,
         session: Session,
         work: Callable[[SqlCursor], T],

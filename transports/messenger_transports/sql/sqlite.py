@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from time import monotonic
-from typing import TypeVar
 from urllib.parse import unquote
 from weakref import WeakSet
 
@@ -19,8 +18,6 @@ from messenger.errors import TransportError, TransportUnavailable
 from messenger.transport import TransportConfig
 from messenger_transports.sql.database import Dialect, MissingTable, SqlCursor
 from messenger_transports.sql.transport import SqlOptions, SqlTransport
-
-T = TypeVar("T")
 
 _DIALECT = Dialect(
     now="CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
@@ -45,7 +42,7 @@ _DIALECT = Dialect(
 # Before this version, a write that meets another connection's checkpoint can corrupt the file.
 _WAL_RACE_FIXED_IN = (3, 51, 3)
 
-_databases: WeakSet["SqliteDatabase"] = WeakSet()
+_databases: WeakSet[SqliteDatabase] = WeakSet()
 
 
 class SqliteTransport(SqlTransport):
@@ -77,7 +74,7 @@ class SqliteDatabase:
         self._connections: dict[str, tuple[sqlite3.Connection, int]] = {}
         _databases.add(self)
 
-    def transact(
+    def transact[T](
         self, work: Callable[[SqlCursor], T], timeout: float, *, writes: bool, alone: bool = False
     ) -> T:
         deadline = monotonic() + timeout

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import Field
 
@@ -26,8 +26,6 @@ from messenger_transports.patience import ADMIN_TIMEOUT, REPLY_TIMEOUT, FetchTim
 from messenger_transports.sql.database import CommitUnknown, Database, SqlCursor
 from messenger_transports.sql.schema import Schema
 from messenger_transports.sql.table import QueueTable
-
-T = TypeVar("T")
 
 # A queue that was lately in use is polled most often.
 _SHORTEST_POLL = 0.01
@@ -104,7 +102,7 @@ class SqlTransport:
         except TransportError as error:
             return error
 
-    async def receiver(self, queue: str) -> "SqlReceiver":
+    async def receiver(self, queue: str) -> SqlReceiver:
         await self.run(partial(self.table.next_due, queue), writes=False)
         return SqlReceiver(self, queue)
 
@@ -124,10 +122,10 @@ class SqlTransport:
             total += purged
         return total
 
-    async def browse(self, queue: str) -> "SqlBrowser":
+    async def browse(self, queue: str) -> SqlBrowser:
         return await self.sift(queue, Sieve())
 
-    async def sift(self, queue: str, sieve: Sieve) -> "SqlBrowser":
+    async def sift(self, queue: str, sieve: Sieve) -> SqlBrowser:
         return SqlBrowser(self, queue, sieve, await self.run(self.table.last_id, writes=False))
 
     async def close(self) -> None:
@@ -139,7 +137,7 @@ class SqlTransport:
             self._threads.close()
         self._threads, self._schema.is_checked = None, False
 
-    async def run(
+    async def run[T](
         self,
         work: Callable[[SqlCursor], T],
         timeout: float = ADMIN_TIMEOUT,
@@ -151,7 +149,7 @@ class SqlTransport:
         transact = partial(self._schema.transact, work, deadline, writes, alone)
         return await self._in_turn(transact, deadline)
 
-    async def _in_turn(self, function: Callable[[], T], deadline: float) -> T:
+    async def _in_turn[T](self, function: Callable[[], T], deadline: float) -> T:
         """Calls wait here, not in the thread's queue, so that one that times out never runs."""
         try:
             async with asyncio.timeout(deadline - monotonic()):
@@ -170,7 +168,7 @@ class SqlTransport:
         if not call.cancelled():
             call.exception()  # Its caller may have stopped waiting.
 
-    async def _on_thread(self, function: Callable[[], T]) -> T:
+    async def _on_thread[T](self, function: Callable[[], T]) -> T:
         self._threads = self._threads or ThreadPool(1, "messenger-sql")
         return await self._threads.run(function)
 

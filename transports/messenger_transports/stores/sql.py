@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from messenger.errors import TransportError
 from messenger.store import Change
@@ -17,8 +17,6 @@ from messenger_transports.sql.database import Database, SqlCursor
 from messenger_transports.sql.schema import Schema
 from messenger_transports.sql.transport import SqlOptions
 from messenger_transports.stores.common import TIMEOUT, Namespace, add, milliseconds, store_error
-
-T = TypeVar("T")
 
 _SWEEP_INTERVAL = 10.0
 _WRITES_A_SWEEP = 200
@@ -160,7 +158,7 @@ class SqlStore:
 
         return self._run(work, writes=1)
 
-    def _run(self, work: Callable[[SqlCursor], T], writes: int = 0, alone: bool = True) -> T:
+    def _run[T](self, work: Callable[[SqlCursor], T], writes: int = 0, alone: bool = True) -> T:
         started = monotonic()
         try:
             result = self._schema.transact(work, started + TIMEOUT, writes > 0, alone)
