@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from importlib import import_module
 from typing import cast
+lazy from importlib.metadata import entry_points
 
 from messenger.errors import ConfigurationError, suggest
 from messenger.store import Store
 from messenger.transport import Transport, TransportConfig
+lazy from messenger.serializers.lookup import find_serializer
+lazy from messenger.serializers.translation import Translation
+lazy from messenger.serializers.transport import translated
 
 DEFERRED_SCHEME = "deferred"
 INLINE_SCHEMES = ("sync", DEFERRED_SCHEME)
@@ -56,10 +60,6 @@ def find_backend(config: TransportConfig) -> Backend:
     backend = _serving(config)
     if config.serializer == "json" and config.default_type is None:
         return backend
-    from messenger.serializers.lookup import find_serializer
-    from messenger.serializers.translation import Translation
-    from messenger.serializers.transport import translated
-
     translation = Translation(find_serializer(config), config.default_type)
     return lambda config: translated(backend(config), translation)
 
@@ -73,8 +73,6 @@ def _serving(config: TransportConfig) -> Backend:
             "postgresql://user@host/shop. To share messages with PHP, use RabbitMQ or Redis",
             "dsn",
         )
-    from importlib.metadata import entry_points
-
     installed = entry_points(group=ENTRY_POINT_GROUP)
     if scheme not in installed.names:
         known = {*_BUILT_IN, *INLINE_SCHEMES, *installed.names}

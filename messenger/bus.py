@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import cached_property
 from traceback import walk_stack
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, Unpack, cast
+from typing import Any, Self, Unpack, cast
 
 from messenger import admin
 from messenger.batch_status import BatchStatus
@@ -33,10 +33,7 @@ from messenger.wiring.workers import build_worker
 from messenger.worker.limits import Summary, WorkerOptions
 from messenger.worker.worker import Worker
 from messenger.workflows.batches import Batches
-
-if TYPE_CHECKING:
-    from messenger.testing import Fake
-
+lazy from messenger.testing import Fake
 
 framework_bus: ContextVar[Callable[[], Bus] | None] = ContextVar("messenger.bus", default=None)
 """Set by a framework that runs our command: its own bus then stands for the usual file."""
@@ -251,8 +248,6 @@ class Bus:
 
         mute: classes whose handlers are not to run inline, such as events.
         """
-        from messenger.testing import Fake
-
         return Fake(self.application, mute)
 
     def pause(self, *transports: str) -> list[str]:

@@ -19,6 +19,8 @@ from contextvars import Context
 from functools import partial
 from typing import Any, NamedTuple
 
+lazy import uvloop
+
 from messenger.threads import Answer, SharedThreads, answer_of, resolve, unwrap
 
 Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -28,8 +30,6 @@ Offload = Callable[[Callable[[], Any]], Awaitable[Any]]
 def new_event_loop() -> asyncio.AbstractEventLoop:
     if sys.platform == "win32":
         return asyncio.new_event_loop()
-    import uvloop
-
     return uvloop.new_event_loop()
 
 

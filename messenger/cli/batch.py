@@ -5,6 +5,8 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+lazy from rich.console import Console
+lazy from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from messenger.batch_status import BatchStatus
 from messenger.bus import Bus
@@ -81,9 +83,6 @@ def _find(bus: Bus, id: str) -> BatchStatus:
 
 
 def _watch(batch: BatchStatus) -> BatchStatus:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
     name = TextColumn("{task.description}", markup=False)
     failures = TextColumn("{task.fields[failed]:,} failed")
     columns = (name, *Progress.get_default_columns()[1:], MofNCompleteColumn(), failures)

@@ -9,6 +9,8 @@ from tempfile import TemporaryFile
 from typing import IO, Annotated, Any
 
 import typer
+lazy from rich.console import Console
+lazy from rich.progress import track
 
 from messenger.bulk import DispatchManyError
 from messenger.bus import Bus
@@ -102,9 +104,6 @@ def _decode_argument(message_class: type, body: str) -> object:
 
 
 def _dispatch_lines(bus: Bus, message_class: type, options: SendOptions) -> int:
-    from rich.console import Console
-    from rich.progress import track
-
     with TemporaryFile() as checked:
         numbers = _check_lines(message_class, bus.application.settings.max_body_size, checked)
         checked.seek(0)

@@ -8,6 +8,9 @@ from time import sleep
 from typing import Annotated
 
 import typer
+lazy from rich.console import Console, Group
+lazy from rich.live import Live
+lazy from rich.table import Table
 
 from messenger.admin import Stats
 from messenger.bus import Bus
@@ -100,10 +103,6 @@ def _stream(bus: Bus, transports: Sequence[str]) -> None:
 
 def _watch(bus: Bus, transports: Sequence[str]) -> None:
     """A terminal's view is redrawn in place. A pipe gets one after another."""
-    from rich.console import Console, Group
-    from rich.live import Live
-    from rich.table import Table
-
     console = Console(markup=False, emoji=False, highlight=False)
     with Live(console=console, auto_refresh=False) as live:
         while True:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from messenger.cli.process import (
     AWAITED_VARIABLE,
@@ -25,9 +24,7 @@ from messenger.cli.process import (
 from messenger.errors import ConfigurationError
 from messenger.operations.uplink import Downlink
 from messenger.worker.worker import Worker
-
-if TYPE_CHECKING:
-    from messenger.operations.monitor import Monitor
+lazy from messenger.operations.monitor import Monitor
 
 logger = logging.getLogger("messenger.supervisor")
 

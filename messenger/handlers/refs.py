@@ -6,6 +6,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import TypeAdapter
 from pydantic_core import CoreSchema, core_schema
+lazy from django.core.exceptions import ValidationError
+lazy from django.db import router
+lazy from sqlalchemy import inspect
 
 from messenger.errors import ConfigurationError, MessengerError
 from messenger.handlers.signals import Unrecoverable
@@ -102,14 +105,10 @@ class _SqlAlchemyTable(Table):
         return [_adapter_for(column) for column in self.model.__mapper__.primary_key]
 
     def key_of(self, row: Any) -> tuple[Any, ...]:
-        from sqlalchemy import inspect
-
         # The identity is known even of a row that has expired, whose attributes take a query.
         return inspect(row).identity or tuple(getattr(row, name) for name in self.key_names)
 
     def is_stale(self, row: Any) -> bool:
-        from sqlalchemy import inspect
-
         state = inspect(row)
         return state.has_identity and not (state.session and state.session.in_transaction())
 
@@ -137,8 +136,6 @@ class _DjangoTable(Table):
         return tuple(getattr(row, name) for name in self.key_names)
 
     def parse(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
-        from django.core.exceptions import ValidationError
-
         try:
             return tuple(f.to_python(part) for f, part in zip(self._fields, parts, strict=True))
         except ValidationError as invalid:
@@ -151,8 +148,6 @@ class _DjangoTable(Table):
         return await self._query(parts).afirst()
 
     def _query(self, parts: tuple[Any, ...]) -> Any:
-        from django.db import router
-
         # A replica may not have the row yet.
         rows = self.model._base_manager.using(router.db_for_write(self.model))
         return rows.filter(**dict(zip(self.key_names, parts, strict=True)))

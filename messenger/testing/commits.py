@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+lazy from sqlalchemy import event
+
 from messenger.handlers.host import Host
 from messenger.loops import offload_for_caller, offload_nowhere, run_without_loop
 from messenger.plans import Plan
 from messenger.wiring.application import Application
 from messenger.wiring.workers import sources_of
+lazy from messenger.outbox.sessions import TRANSACTIONAL, until_commit
 
 
 @dataclass(eq=False)
@@ -49,8 +52,6 @@ class Commits:
             await self._application.code.engine.launch(held.plan, host, repeats=True)
 
     def _follow_session(self, session: Any, held: _Held) -> None:
-        from messenger.outbox.sessions import TRANSACTIONAL, until_commit
-
         if TRANSACTIONAL in session.info:  # Its own commit is not the one that counts.
             return self._follow_connection(session.get_bind(), held)
         holder = until_commit(session, partial(offload_nowhere, held.commit), is_blocking=False)
@@ -68,8 +69,6 @@ class _Savepoints:
     """Follows a connection from the savepoint that it is in, whichever that is."""
 
     def __init__(self, connection: Any) -> None:
-        from sqlalchemy import event
-
         self.levels: list[list[_Held]] = [[]]
         event.listen(connection, "savepoint", lambda *_: self.levels.append([]))
         event.listen(connection, "release_savepoint", partial(self._leave, keep=True))

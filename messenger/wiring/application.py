@@ -20,6 +20,7 @@ from messenger.wiring.loading import Additions, Code, Loader
 from messenger.worker.chores import Chore
 from messenger.workflows.batches import Batches
 from messenger.workflows.schedule import Scheduler
+lazy from messenger.outbox import sessions
 
 
 class Application(Infrastructure):
@@ -82,8 +83,6 @@ class Application(Infrastructure):
             raise RoutingError("Give transaction= or after_commit=, not both.")
         if "sqlalchemy" not in sys.modules:
             raise RoutingError("transaction= and after_commit= take a SQLAlchemy session.")
-        from messenger.outbox import sessions
-
         if after_commit is not None:
             return sessions.until_commit(after_commit, self.code.engine.launch, is_blocking)
         return sessions.in_transaction(

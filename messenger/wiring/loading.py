@@ -31,6 +31,7 @@ from messenger.workflows.batches import Batches
 from messenger.workflows.engine import Engine
 from messenger.workflows.schedule import Schedule
 from messenger.workflows.timing import Cron, Every, Timing, time_zone
+lazy from messenger.mail import Mailer
 
 # Symfony's names for steps that are built in here.
 _SEND, _HANDLE = "send_message", "handle_message"
@@ -110,8 +111,6 @@ class Loader:
         for source in self._additions.handlers:
             scanner.add(source)
         if self._settings.mailer is not None:
-            from messenger.mail import Mailer
-
             with self._at("mailer"):
                 dsn = self._settings.mailer.get_secret_value()
                 scanner.add(Mailer(dsn, root=self._base.origin.root))

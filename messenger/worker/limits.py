@@ -7,6 +7,8 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any, TypedDict
 
+lazy import psutil
+
 from messenger.errors import ConfigurationError
 from messenger.units import parse_size, to_seconds
 from messenger.worker.chores import Supplier
@@ -131,6 +133,4 @@ class Limits:
 
 
 def resident_bytes() -> int:
-    import psutil
-
     return psutil.Process().memory_info().rss

@@ -3,6 +3,9 @@
 from datetime import UTC, datetime, tzinfo
 from math import floor, inf
 from typing import Protocol
+lazy from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+lazy from cronsim import CronSim, CronSimError
 
 from messenger.errors import ConfigurationError, suggest
 from messenger.units import format_duration
@@ -50,8 +53,6 @@ class Cron:
     """When the clocks change, a fixed time ticks once, and `*` in the hour follows real time."""
 
     def __init__(self, expression: str, zone: tzinfo) -> None:
-        from cronsim import CronSimError
-
         self.zone = zone
         self._written = " ".join(expression.split())
         self._expression = _ALIASES.get(self._written.lower(), self._written)
@@ -76,8 +77,6 @@ class Cron:
         return tick
 
     def _first(self, start: int, *, reverse: bool, beyond: float) -> float:
-        from cronsim import CronSim
-
         ticks = CronSim(self._expression, datetime.fromtimestamp(start, self.zone), reverse=reverse)
         instants = (tick.timestamp() for tick in ticks)
         if reverse:
@@ -89,8 +88,6 @@ class Cron:
 
 
 def time_zone(name: str | None) -> tzinfo:
-    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
-
     try:
         return UTC if name in (None, "UTC") else ZoneInfo(str(name))
     except ZoneInfoNotFoundError, ValueError, OSError:

@@ -11,6 +11,7 @@ from messenger.bus import Bus
 from messenger.contrib import django as integration
 from messenger.contrib.django.database import DjangoDatabase
 from messenger.errors import MessengerError
+lazy from messenger.mail import SendEmail
 
 _MAIL_BACKEND = "messenger.contrib.django.mail.EmailBackend"
 
@@ -41,8 +42,6 @@ def _check_mail(bus: Bus) -> Iterator[Any]:
     backends = [mailer.get("BACKEND") for mailer in getattr(settings, "MAILERS", {}).values()]
     if _MAIL_BACKEND not in (backends or [getattr(settings, "EMAIL_BACKEND", None)]):
         return
-    from messenger.mail import SendEmail
-
     code = bus.application.code
     if not code.dispatchers[None].handlers_for(SendEmail):
         yield checks.Warning(

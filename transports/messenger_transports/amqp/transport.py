@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from messenger.errors import OutcomeUnknown, TransportError
 from messenger.transport import Counts, Packet, TransportConfig
@@ -14,9 +13,7 @@ from messenger_transports.amqp.options import AmqpOptions, Server
 from messenger_transports.amqp.publisher import Publisher
 from messenger_transports.amqp.receiver import AmqpCursor, AmqpReceiver
 from messenger_transports.amqp.topology import Queue, Topology
-
-if TYPE_CHECKING:
-    from messenger_transports.amqp.blocking import BlockingPublisher
+lazy from messenger_transports.amqp.blocking import BlockingPublisher
 
 
 class AmqpTransport:
@@ -45,8 +42,6 @@ class AmqpTransport:
         if channel is None or not self._declarer.is_ready(delays=packet.delay > 0):
             return False
         if (blocking := self._blocking) is None or self._blocking_follows is not channel:
-            from messenger_transports.amqp.blocking import BlockingPublisher
-
             # Whatever ended the loop's last connection has probably ended these too.
             if blocking:
                 blocking.close()

@@ -1,6 +1,7 @@
 """`sqs://` and `kombu+SCHEME://`: kombu's brokers, where they can keep our promises."""
 
 from messenger.transport import Transport, TransportConfig
+lazy from messenger_transports.bridge.generic import KombuTransport
 
 _LOSES = "loses the message that a worker holds when it dies"
 _UNPROVEN = "is not known to confirm a publish and to keep a message until it is acknowledged"
@@ -26,8 +27,6 @@ _REFUSED = {
 def kombu_transport(config: TransportConfig) -> Transport:
     scheme = config.dsn.scheme.removeprefix("kombu+")
     if scheme in _BRIDGED:
-        from messenger_transports.bridge.generic import KombuTransport
-
         return KombuTransport(config)
     if scheme != "sqs":
         reason, instead = _REFUSED.get(scheme.partition("+")[0], (_UNPROVEN, None))
