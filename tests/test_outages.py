@@ -82,6 +82,9 @@ def test_after_a_server_is_killed_work_resumes_without_what_was_refused(server, 
     server.kill()
     try:
         worker.wait_for_log("Lost")
+        # The first may be written before the connection's end is noticed, which leaves it in doubt.
+        first = (TransportUnavailable, OutcomeUnknown)
+        assert raised_by_the_deadline(first, 2, both_ways(bus)[1], Job(number=-1))
         for dispatch in both_ways(bus):
             assert raised_by_the_deadline(TransportUnavailable, 2, dispatch, Job(number=-1))
     finally:

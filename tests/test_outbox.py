@@ -23,6 +23,7 @@ from messenger import (
     Message,
     RoutingError,
     Status,
+    Step,
     TransportUnavailable,
     handler,
 )
@@ -476,15 +477,15 @@ def test_a_member_that_the_broker_refuses_waits_and_its_batch_goes_on(
     shop, database, amqp_url, app_name, seen
 ):
     queues = {f"{app_name}.one": {"arguments": {"x-max-length": 2}}}
-    bus = shop(
-        dsn=amqp_url, options={"queue_type": "classic", "queues": queues}, store=database.dsn
-    )
-    members = [Chain([Note(number=n), Note(number=n + 10)]) for n in range(3)]
+    full = {"dsn": amqp_url, "options": {"queue_type": "classic", "queues": queues}}
+    bus = shop(transports={"async": "in-memory://", "full": full}, store=database.dsn)
+    members = [
+        Chain([Step(Note(number=n), transport="full"), Note(number=n + 10)]) for n in range(3)
+    ]
     with database.engine.begin() as connection:
         id = bus.dispatch(Batch(members, then=Note(number=99)), transaction=connection).id
     bus.relay()
     assert (bus.stats("outbox")["outbox"].failed, bus.find_batch(id).cancelled) == (1, False)
-    bus.consume(limit=2, concurrency=1)
     with consuming(bus):
         wait_until(lambda: 99 in seen)
     assert sorted(seen) == [0, 1, 2, 10, 11, 12, 99]

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 from messenger import Bus, ConfigurationError, clock, handler
 from messenger.middleware import RateLimited
 from support.guarded import Plain, Shipment, configure, most_in_a_window, start_workers
+from support.waiting import wait_until
 
 # A busy machine can stop a process between its count and its handler's look at the clock.
 STALL = 0.1
 
 
-def test_a_backlog_takes_about_two_deliveries_each_and_holds_up_no_other_type(project, dsn_of):
+def test_a_backlog_takes_about_two_deliveries_each(project, dsn_of):
     limit, per, count = 100, 0.5, 1000
     bus = configure(project, dsn_of("redis"), limit, "500ms")
     workers = start_workers(project, 3)
@@ -26,12 +27,20 @@ def test_a_backlog_takes_about_two_deliveries_each_and_holds_up_no_other_type(pr
     numbers = [run["number"] for run in runs]
     times = [run["time"] for run in runs if run["number"]]
     assert sorted(numbers) == [0, *range(count + 1)]
-    assert numbers.index(0) < 0.8 * count
     assert {run["attempt"] for run in runs} == {1}
     assert most_in_a_window(times, per - STALL) <= limit
     # The best stretch and not the whole, which takes longer on a busy machine.
     assert most_in_a_window(times, 2 * per) > 1.5 * limit
     assert sum(worker.log().count(" released ") for worker in workers) < 1.2 * count
+
+
+def test_a_backlog_that_waits_for_a_limit_holds_up_no_other_type(project, dsn_of):
+    bus = configure(project, dsn_of("redis"), 2, "1m")
+    bus.dispatch_many(Shipment(number=n) for n in range(1, 201))
+    bus.dispatch(Plain(number=0))
+    start_workers(project, 1)
+    wait_until(lambda: any(run["number"] == 0 for run in project.runs()))
+    assert len({run["number"] for run in project.runs()}) <= 3
 
 
 def test_a_transports_limit_holds_across_workers_for_all_its_messages(project, dsn_of):
