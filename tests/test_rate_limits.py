@@ -47,10 +47,16 @@ def test_a_transports_limit_holds_across_workers_for_all_its_messages(project, d
     transport = {"dsn": dsn_of("sqlite"), "rate_limiter": "carrier"}
     bus = configure(project, None, 5, "400ms", transports={"async": transport})
     start_workers(project, 2, "--concurrency", 2)
-    bus.dispatch_many(Plain(number=n) for n in range(1, 21))
-    runs = [run for run in project.wait_for_runs(40) if run["number"] > 0]
+
+    def runs_of_both_workers():  # One may fetch a whole lot before the other looks.
+        before = len(project.runs())
+        bus.dispatch_many(Plain(number=n) for n in range(1, 21))
+        runs = [run for run in project.wait_for_runs(before + 40) if run["number"] > 0]
+        return len({run["pid"] for run in runs}) == 2 and runs
+
+    runs = wait_until(runs_of_both_workers)
     assert most_in_a_window([run["time"] for run in runs], 0.4 - STALL) <= 5
-    assert ({run["attempt"] for run in runs}, len({run["pid"] for run in runs})) == ({1}, 2)
+    assert {run["attempt"] for run in runs} == {1}
 
 
 def test_a_transports_limit_is_checked_at_start_up(make_bus):

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from math import inf
 from typing import Any
 
@@ -177,11 +177,14 @@ async def _on_the_tests_thread(function: Callable[[], Any]) -> Any:
 
     def with_no_loop() -> Any:
         # In a worker it sees no loop, so it may use Django's ORM or `asyncio.run`.
-        loop = asyncio._get_running_loop()
-        asyncio._set_running_loop(None)
-        try:
+        if (loop := asyncio._get_running_loop()) is None:
             return function()
-        finally:
-            asyncio._set_running_loop(loop)
+        with ExitStack() as restore:
+            if task := asyncio.current_task():  # A thread has one, whichever loop it belongs to.
+                asyncio._leave_task(loop, task)
+                restore.callback(asyncio._enter_task, loop, task)
+            asyncio._set_running_loop(None)
+            restore.callback(asyncio._set_running_loop, loop)
+            return function()
 
     return await on_caller(with_no_loop)
