@@ -1,5 +1,7 @@
 """Dramatiq, with confirms on."""
 
+import os
+
 import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.brokers.redis import RedisBroker
@@ -26,8 +28,7 @@ def handle(order: dict) -> None:
 
 
 def work() -> None:
-    # What the variable `dramatiq_queue_prefetch` sets.
-    dramatiq.worker.QUEUE_PREFETCH = JOB.knob("prefetch", 1000)
+    os.environ["dramatiq_queue_prefetch"] = str(JOB.knob("prefetch", 1000))  # noqa: SIM112
     run_command("dramatiq", __name__, "--processes", 1, "--threads", JOB.knob("threads", 1))
 
 
