@@ -141,9 +141,8 @@ def _restore(plain: Any, written: Any) -> Any:
             raise InvalidMessage("SecretBytes cannot be sent. Use SecretStr or bytes.")
         return secret
     if isinstance(plain, dict) and isinstance(written, dict) and len(plain) == len(written):
-        return dict(
-            zip(written, map(_restore, plain.values(), written.values(), strict=True), strict=True)
-        )
+        pairs = zip(written.items(), plain.values(), strict=True)
+        return {key: _restore(original, value) for (key, value), original in pairs}
     if isinstance(written, list) and hasattr(plain, "__len__") and len(plain) == len(written):
         return list(map(_restore, plain, written, strict=True))
     return plain if written is None and isinstance(plain, float) else written

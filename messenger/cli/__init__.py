@@ -9,6 +9,7 @@ from types import ModuleType
 import typer
 
 from messenger.errors import MessengerError
+lazy from messenger.cli.common import print_error
 
 # Each with its module, which has a function of its name or else a group of commands, `app`.
 COMMANDS = {
@@ -46,8 +47,6 @@ def main(arguments: list[str] | None = None, name: str = "messenger") -> None:
     try:
         _app_for(next((word for word in words if word != "--"), ""))(arguments, prog_name=name)
     except MessengerError as error:
-        from messenger.cli.common import print_error
-
         print_error(" ".join([str(error), *getattr(error, "__notes__", ())]))
         sys.exit(1)
 

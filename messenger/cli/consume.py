@@ -8,7 +8,7 @@ import signal
 import sys
 from enum import StrEnum
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -25,9 +25,7 @@ from messenger.units import parse_duration, parse_size
 from messenger.wiring.workers import build_worker
 from messenger.worker.limits import DEFAULT_CONCURRENCY, DEFAULT_GRACE, WorkerOptions
 from messenger.worker.log import JsonFormatter, TextFormatter, tag_records
-
-if TYPE_CHECKING:
-    from messenger.operations.monitor import Monitor
+lazy from messenger.operations.monitor import Monitor
 
 
 class LogFormat(StrEnum):
@@ -144,12 +142,11 @@ def _parse_address(text: str) -> tuple[str, int]:
 
 def _serve(host: str, port: int) -> Monitor:
     try:
-        from messenger.operations.monitor import Monitor
+        monitor = Monitor()
     except ImportError:
         raise ConfigurationError(
             "--http needs prometheus-client. Install messenger-py with its `metrics` extra."
         ) from None
-    monitor = Monitor()
     monitor.serve(host, port)
     return monitor
 
