@@ -463,6 +463,7 @@ def unannotated(message): ...
 def takes_a_dict(message: dict): ...
 def unprovided(message: Ping, session: Session): ...
 def unresolved(message: Missing): ...  # noqa: F821
+def unresolved_in_quotes(message: "Missing"): ...  # noqa: F821, UP037
 def blocking(message: Ping): ...
 
 
@@ -477,6 +478,7 @@ def yields(message: Ping):
         (takes_a_dict, {}, "must be a message class"),
         (unprovided, {}, "nothing provides the parameter `session`"),
         (unresolved, {}, "cannot read the annotation 'Missing'"),
+        (unresolved_in_quotes, {}, "cannot read the annotation 'Missing'"),
         (yields, {}, "yields"),
         (blocking, {"bus": "defualt"}, "Did you mean 'default'"),
         (blocking, {"middleware": [lambda envelope, call_next: None]}, "async def middleware"),

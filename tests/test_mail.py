@@ -361,6 +361,7 @@ def test_a_django_email_arrives_as_django_would_send_it(django_mail, deliver):
         assert got.parsed[name] == expected[name].strip()
     assert b"X-Attachment-Id: 1" in got.content
     assert got.rcpt_tos == [ADA, BOB, EVE]
+    assert "Bcc" not in got.parsed
 
 
 def test_djangos_headers_change_what_shows_and_not_where_it_goes(django_mail, deliver):
